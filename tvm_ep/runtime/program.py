@@ -1,0 +1,89 @@
+"""A compiled model: what the compiler makes, and what the cache and EPContext models store.
+
+Each `Entry` has two tvm-ffi functions. Their arguments are all dense `Tensor` objects:
+
+    <symbol>_plan(table, *inputs)
+    <symbol>_main(table, arena, *inputs, *weights, *outputs)
+
+`plan` checks the guards and fills the table, an int64 vector laid out as `Slot` says. The
+caller must have checked the inputs' ranks. `main` then runs the kernels. Neither raises: each
+leaves a number in `Slot.FAULT`. `plan` is always in the library. So is the graph executor's
+`main`, while the VM's is a function of the Relax executable in `Program.bytecode`.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from tvm_ep.runtime.recipe import Recipe
+
+ALIGNMENT = 64
+"""Of the arena and of packed weights, in bytes. It is for speed: no kernel relies on it."""
+
+
+class Slot(IntEnum):
+    """Positions in an entry's table."""
+
+    TASKS = 0  # set by the caller: the tasks that a parallel launch runs, at least 1
+    FAULT = 1  # 0, or 1 + an index into `Entry.faults`
+    FAULT_VALUE = 2  # the offending value, for a message with "{value}" in it
+    ARENA_BYTES = 3
+    LAYER_SCOPE_BYTES = 4  # the part of the arena that is kernels' scratch
+    BYTES_WITHOUT_REUSE = 5
+    OUTPUT_DIMS = 6  # each output's dimensions in turn; the slots after them are private
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of an entry. `dtype` is NumPy's name for the type."""
+
+    name: str
+    dtype: str
+    rank: int
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A check that can fail. A failed guard asks for another variant; the rest are bad input."""
+
+    message: str
+    is_guard: bool = False
+
+    def describe(self, value: int) -> str:
+        return self.message.replace("{value}", str(value))
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    """One step of an entry, for reports, profiles and the tuner."""
+
+    symbol: str  # equal kernels share it
+    nodes: tuple[str, ...]  # the ONNX nodes that it computes
+    workload: str = ""  # its key in a tuning log, if it has knobs
+    tuned: bool = False
+    # In a program compiled for profiling, a run leaves nanoseconds, floating-point
+    # operations and bytes touched in the three slots that start here.
+    profile_slot: int | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One partition, compiled under one set of guards."""
+
+    symbol: str
+    inputs: tuple[Port, ...]  # the partition's graph inputs, in order
+    outputs: tuple[Port, ...]  # its graph outputs, in order
+    weights: tuple[Recipe, ...]
+    table_size: int
+    faults: tuple[Fault, ...]
+    calls: tuple[KernelCall, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    """A shared library and the entries in it, one for each partition that was compiled."""
+
+    library: bytes
+    bytecode: bytes  # a Relax VM executable that imports the library; empty for the graph executor
+    architecture: str
+    cpu_features: tuple[str, ...]  # what the code needs, in the names of `runtime.cpu`
+    entries: tuple[Entry, ...]
