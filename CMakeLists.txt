@@ -14,3 +14,6 @@ target_compile_options(shim PRIVATE -Wall)
 target_compile_definitions(shim PRIVATE TVM_EP_VERSION="${SKBUILD_PROJECT_VERSION}")
 target_include_directories(shim PRIVATE ${TVM_FFI_INCLUDE})
 install(TARGETS shim DESTINATION tvm_ep/provider)
+
+# An editable install reads the logs from the checkout.
+install(DIRECTORY tuning_logs DESTINATION tvm_ep)

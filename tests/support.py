@@ -19,6 +19,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import tvm_ep
+from benchmarks.closeness import assert_close
 
 OPSET = 21
 IR_VERSION = 10
@@ -129,27 +130,6 @@ def assert_on_tvm(session, *, but=()):
     on_cpu = {node.op_type: node.reason for node in nodes if node.provider != "tvm"}
     assert set(on_cpu) == set(but), on_cpu
     assert any(node.provider == "tvm" for node in nodes), "no node ran on TVM"
-
-
-def assert_close(got, want, *, exact=False, tolerance=None, name=""):
-    """Shapes, types, integers, and the places of NaN and infinity must be equal.
-
-    A float may be off by 1e-4 of itself plus 1e-5 of the largest value (1e-2 of each in float16).
-    `tolerance` replaces both factors.
-    """
-    got, want = np.asarray(got), np.asarray(want)
-    if want.dtype.kind in "OU":
-        got, want = got.astype(object), want.astype(object)
-    assert (got.shape, got.dtype) == (want.shape, want.dtype), name
-    if exact or want.dtype.kind != "f":
-        np.testing.assert_array_equal(got, want, err_msg=name)
-        return
-    relative, of_largest = (1e-2, 1e-2) if want.dtype == np.float16 else (1e-4, 1e-5)
-    if tolerance is not None:
-        relative = of_largest = tolerance
-    got, want = got.astype(np.float64), want.astype(np.float64)
-    largest = np.abs(want[np.isfinite(want)]).max(initial=0)
-    np.testing.assert_allclose(got, want, rtol=relative, atol=of_largest * largest, err_msg=name)
 
 
 def check(model, *runs, exact=False, tolerance=None, on_cpu=None, threads=2, **provider_options):

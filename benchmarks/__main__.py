@@ -1,0 +1,16 @@
+import typer
+
+from benchmarks import cases, conformance, scaling, table
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command("table")(table.main)
+app.command("conformance")(conformance.main)
+app.command("cases")(cases.main)
+app.command()(scaling.zero_copy)
+app.command()(scaling.new_shapes)
+app.command()(scaling.shape_memory)
+app.command()(scaling.depth)
+app.command()(scaling.long_sequence)
+
+if __name__ == "__main__":
+    app(prog_name="python -m benchmarks")

@@ -1,0 +1,35 @@
+"""How far one run's outputs are from another's."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+
+def relative_error(got: Any, want: Any) -> float:
+    """The largest difference over the largest value, in the worst of the outputs.
+
+    It is infinite if a shape, a type, a string or the place of a NaN or an infinity differs.
+    """
+    if isinstance(want, Mapping):
+        same_keys = isinstance(got, Mapping) and list(got) == list(want)
+        return relative_error(list(got.values()), list(want.values())) if same_keys else math.inf
+    if isinstance(want, Sequence) and not isinstance(want, str):
+        if len(got) != len(want):
+            return math.inf
+        return max(map(relative_error, got, want), default=0.0)
+    return _tensor_error(np.asarray(got), np.asarray(want))
+
+
+def _tensor_error(got: np.ndarray, want: np.ndarray) -> float:
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
+        return math.inf
+    if want.dtype.kind not in "fiub":
+        return 0.0 if np.array_equal(got, want) else math.inf
+    got, want = got.astype(np.float64), want.astype(np.float64)
+    finite = np.isfinite(want) & np.isfinite(got)
+    if not np.array_equal(got[~finite], want[~finite], equal_nan=True):
+        return math.inf
+    got, want = got[finite], want[finite]
+    return float(np.abs(got - want).max(initial=0) / np.abs(want).max(initial=1e-30))
