@@ -1,0 +1,108 @@
+"""Claims and programs: from the cache, or else from the compiler, which is imported only then."""
+
+import dataclasses
+import json
+import logging
+import time
+from collections.abc import Mapping, Sequence
+
+import onnx
+
+from tvm_ep.compiler.settings import Settings
+from tvm_ep.options import Options
+from tvm_ep.provider import claims
+from tvm_ep.provider.graph import Graph
+from tvm_ep.provider.progress import compile_progress
+from tvm_ep.runtime import cpu
+from tvm_ep.runtime.cache import Cache
+from tvm_ep.runtime.digest import digest, toolchain
+from tvm_ep.runtime.lock import ProcessLock
+from tvm_ep.runtime.program import Program
+from tvm_ep.runtime.recipe import Array
+
+logger = logging.getLogger(__name__)
+
+_compiler_lock = ProcessLock()  # TVM's builders and pass contexts are not made for threads
+
+
+class Builder:
+    """Serves one session, and counts for its report."""
+
+    def __init__(self, options: Options) -> None:
+        self.compiles = 0
+        self.cache_hits = 0
+        self._options = options
+        self._cache = Cache(options.cache_dir)
+
+    def claims(self, offer: Graph, *, is_model: bool, greedy: bool) -> claims.Claims:
+        exclude, target = self._options.exclude_ops, self._options.target
+
+        def decide() -> claims.Claims:
+            with _compiler_lock:
+                if target:  # a misspelt one is an error even if we then claim nothing
+                    from tvm_ep.compiler.target import resolve_target
+
+                    resolve_target(target)
+                return claims.decide(offer, exclude, is_model=is_model, greedy=greedy)
+
+        facts = repr((sorted(exclude), target, offer.obstacles, is_model, greedy))
+        key = digest("claims", toolchain(), facts, _serialise(offer.model))
+        return self._cache.get_or_make(key, claims.Claims, decide)
+
+    def program(self, models: Sequence[onnx.ModelProto], settings: Settings) -> Program:
+        """One entry for each partition."""
+        return self._get("program", models, settings, example=None)[0]
+
+    def variant(
+        self, model: onnx.ModelProto, settings: Settings, number: int, example: Mapping[str, Array]
+    ) -> tuple[Program, bool]:
+        """A partition's next variant, and whether it was made for this example.
+
+        The cache numbers variants in the order in which they were first needed, as only running
+        its guards tells which inputs a variant fits. So a cached one may not fit the example.
+        """
+        return self._get(f"variant {number}", [model], settings, example)
+
+    def _get(
+        self,
+        role: str,
+        models: Sequence[onnx.ModelProto],
+        settings: Settings,
+        example: Mapping[str, Array] | None,
+    ) -> tuple[Program, bool]:
+        compiled = False
+
+        def make() -> Program:
+            nonlocal compiled
+            compiled = True
+            return _compile(models, settings, example)
+
+        key = digest(role, toolchain(), _describe(settings), *map(_serialise, models))
+        program = self._cache.get_or_make(key, Program, make)
+        self.compiles += compiled
+        self.cache_hits += not compiled
+        return program, compiled
+
+
+def _compile(
+    models: Sequence[onnx.ModelProto], settings: Settings, example: Mapping[str, Array] | None
+) -> Program:
+    with _compiler_lock, compile_progress() as progress:
+        start = time.monotonic()
+        from tvm_ep.compiler import pipeline
+
+        sources = [pipeline.Source(model, example) for model in models]
+        program = pipeline.compile_program(sources, settings, progress)
+    what = f"{len(models)} partition(s)" if example is None else "a variant"
+    logger.info("compiled %s in %.1f s", what, time.monotonic() - start)
+    return program
+
+
+def _serialise(model: onnx.ModelProto) -> bytes:
+    return model.SerializeToString(deterministic=True)
+
+
+def _describe(settings: Settings) -> str:
+    host = cpu.host()
+    facts = dataclasses.asdict(settings), host.architecture, host.model, sorted(host.features)
+    return json.dumps(facts, sort_keys=True)

@@ -1,0 +1,122 @@
+"""Which nodes of an offered graph we take, and why not the others."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import onnx
+
+from tvm_ep.errors import OptionError
+from tvm_ep.options import Options, suggest
+from tvm_ep.provider import stages
+from tvm_ep.provider.graph import Graph, operands
+
+if TYPE_CHECKING:
+    from tvm_ep.compiler.analysis import Verdict
+
+_NOT_WORTH_IT = "it only moves data, which is not worth a partition of its own"
+_UNUSED = "nothing reads its result"
+
+
+@dataclass(frozen=True)
+class Claims:
+    """The cache keeps these, so that a warm start does not import the compiler."""
+
+    reasons: tuple[str, ...]  # for each node; empty if it is claimed
+    groups: tuple[tuple[int, ...], ...]  # each partition's nodes
+    boundary: bytes  # a GraphProto whose value_info has the partitions' inputs and outputs
+
+    def describe_boundary(self, partition: onnx.GraphProto) -> None:
+        """Replaces ORT's shapes, which are too weak to compile from, with the compiler's."""
+        known = {info.name: info for info in onnx.GraphProto.FromString(self.boundary).value_info}
+        for info in (*partition.input, *partition.output):
+            if info.name in known:
+                info.CopyFrom(known[info.name])
+
+
+def decide(offer: Graph, exclude: Sequence[str], *, is_model: bool, greedy: bool) -> Claims:
+    """`greedy` claims all that can run, worth it or not. `is_model` is false for a subgraph."""
+    from tvm_ep.compiler.analysis import analyse
+
+    graph = offer.model.graph
+    analysis = analyse(offer.model, exclude)
+    verdicts = analysis.verdicts
+    reasons = [offer.obstacles.get(i) or verdict.reason or "" for i, verdict in enumerate(verdicts)]
+    reads = [set(operands(node)) for node in graph.node]
+
+    groups, boundary = [], set()
+    for group in stages.partitions(_vertices(graph, reads, verdicts, reasons)):
+        inputs, outputs = _boundary(graph, reads, group)
+        is_everything = is_model and len(group) == len(reasons)
+        is_worth_it = greedy or is_everything or not all(verdicts[i].trivial for i in group)
+        if outputs and is_worth_it:
+            groups.append(tuple(group))
+            boundary |= inputs | outputs
+        else:
+            for index in group:
+                reasons[index] = _NOT_WORTH_IT if outputs else _UNUSED
+
+    described = onnx.GraphProto(value_info=[analysis.describe(name) for name in sorted(boundary)])
+    return Claims(tuple(reasons), tuple(groups), described.SerializeToString())
+
+
+def fix_input_shapes(graph: onnx.GraphProto, declared: Sequence[str], options: Options) -> None:
+    """Applies `input_names` and `input_shapes`. `declared` includes the inputs that no node reads."""
+    inputs: Mapping[str, onnx.ValueInfoProto] = {info.name: info for info in graph.input}
+    for name, shape in zip(options.input_names, options.input_shapes, strict=True):
+        if name not in declared:
+            raise OptionError(
+                f"input_names has {name!r}, which is no input of the model; "
+                f"{suggest(name, declared)}"
+            )
+        if name in inputs:
+            _fix_shape(inputs[name], shape)
+
+
+def _fix_shape(info: onnx.ValueInfoProto, shape: Sequence[int]) -> None:
+    if not info.type.HasField("tensor_type"):
+        raise OptionError(f"input_shapes gives a shape for {info.name!r}, which is not a tensor")
+    tensor = info.type.tensor_type
+    if tensor.HasField("shape"):
+        dims = [d.dim_value if d.HasField("dim_value") else d.dim_param for d in tensor.shape.dim]
+        fits = len(dims) == len(shape) and all(
+            isinstance(dim, str) or dim == size for dim, size in zip(dims, shape, strict=True)
+        )
+        if not fits:
+            raise OptionError(
+                f"input_shapes gives {list(shape)} for {info.name!r}, but the model has {dims}"
+            )
+    info.type.CopyFrom(onnx.helper.make_tensor_type_proto(tensor.elem_type, shape))
+
+
+def _vertices(
+    graph: onnx.GraphProto,
+    reads: Sequence[set[str]],
+    verdicts: Sequence["Verdict"],
+    reasons: Sequence[str],
+) -> list[stages.Vertex]:
+    producer = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    inputs = {info.name for info in graph.input}
+    return [
+        stages.Vertex(
+            claimed=not reason,
+            producers=frozenset(producer[name] for name in names if name in producer),
+            after=frozenset(producer[name] for name in verdict.after if name in producer),
+            reads_input=not inputs.isdisjoint(names),
+        )
+        for names, verdict, reason in zip(reads, verdicts, reasons, strict=True)
+    ]
+
+
+def _boundary(
+    graph: onnx.GraphProto, reads: Sequence[set[str]], group: Sequence[int]
+) -> tuple[set[str], set[str]]:
+    """The names that enter a partition, constants aside, and those that leave it."""
+    members = set(group)
+    computed = {name for index in group for name in graph.node[index].output}
+    read_inside: set[str] = set()
+    read_outside = {info.name for info in graph.output}
+    for index, names in enumerate(reads):
+        (read_inside if index in members else read_outside).update(names)
+    constants = {tensor.name for tensor in graph.initializer}
+    return read_inside - computed - constants, computed & read_outside

@@ -1,0 +1,212 @@
+"""Reading ORT's nodes into the plain ONNX model that the compiler takes."""
+
+import itertools
+import math
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import c_char_p, c_int64, c_size_t, c_void_p
+from dataclasses import dataclass
+
+import onnx
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto
+
+from tvm_ep.provider import ort_api as api
+from tvm_ep.provider import values
+from tvm_ep.provider.ort_api import Handle
+
+_IR_VERSION = 10
+_MAX_SHAPING_INTEGERS = 64
+_TAKE_FLOAT_SCALES = ("Resize", "Upsample")
+
+_Scope = ChainMap[str, str]  # from ORT's name for a value to ours
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Some of ORT's nodes, as a model.
+
+    Whatever the nodes read from outside is a graph input or an initializer. The initializers of
+    subgraphs are hoisted. Only those that shape the code have data; the others are weights.
+    """
+
+    model: onnx.ModelProto
+    nodes: Sequence[Handle]
+    weights: dict[str, Handle]  # ORT's values
+    overridden: frozenset[str]  # weights and inputs that were given to add_initializer
+    obstacles: dict[int, str]  # why the node at an index cannot be ours, whatever it computes
+
+
+def read_offer(graph: Handle, is_overridden: Callable[[str], bool]) -> Graph:
+    """A whole graph, with all that ORT knows of its tensors."""
+    nodes, outputs = api.handles("Graph_GetNodes", graph), api.handles("Graph_GetOutputs", graph)
+    return _Reader(is_overridden, with_value_info=True).read(graph, nodes, outputs)
+
+
+def read_parent(graph: Handle, parent: Handle, is_overridden: Callable[[str], bool]) -> Graph:
+    """The node that holds a subgraph, alone: ORT does not show the graph around it."""
+    outputs = api.handles("Node_GetOutputs", parent)
+    return _Reader(is_overridden, with_value_info=True).read(graph, [parent], outputs)
+
+
+def read_partition(graph: Handle, fused: Handle, is_overridden: Callable[[str], bool]) -> Graph:
+    nodes, outputs = api.handles("Graph_GetNodes", graph), api.handles("Node_GetOutputs", fused)
+    return _Reader(is_overridden, with_value_info=False).read(graph, nodes, outputs)
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
+
+
+def operands(node: NodeProto) -> Iterator[str]:
+    """The names that a node reads from the graph it is in, through its subgraphs too."""
+    yield from filter(None, node.input)
+    for graph in subgraphs(node):
+        local = {value.name for value in graph.input}
+        local.update(name for inner in graph.node for name in inner.output)
+        read = [name for inner in graph.node for name in operands(inner)]
+        read += (value.name for value in graph.output)
+        yield from (name for name in read if name not in local)
+
+
+class _Reader:
+    def __init__(self, is_overridden: Callable[[str], bool], with_value_info: bool) -> None:
+        self._is_overridden = is_overridden
+        self._with_value_info = with_value_info
+        self._outside: dict[str, Handle] = {}  # what no node computes, in the order of first use
+        self._hoisted: set[str] = set()
+        self._scales: set[str] = set()
+        self._domains = {""}
+        self._obstacle: str | None = None  # of the top-level node being read
+        self._subgraph_numbers = itertools.count(1)
+
+    def read(self, source: Handle, nodes: Sequence[Handle], outputs: Sequence[Handle]) -> Graph:
+        model = onnx.ModelProto(ir_version=_IR_VERSION)
+        graph, scope, obstacles = model.graph, _Scope(), {}
+        graph.name = "graph"
+        results = {values.name_of(info): info for info in outputs if info}
+        for index, handle in enumerate(nodes):
+            self._obstacle = None
+            node = self._read_node(handle, graph, scope)
+            if self._obstacle:
+                obstacles[index] = self._obstacle
+            for name in node.output:  # in our own order, as ORT's order of outputs is arbitrary
+                if name in results:
+                    values.describe(results[name], graph.output.add())
+
+        weights, overridden = self._declare_outside(graph)
+        for domain, version in sorted(_opsets(source).items()):
+            if domain in self._domains:
+                model.opset_import.add(domain=domain, version=version)
+        return Graph(model, nodes, weights, overridden, obstacles)
+
+    def _read_node(self, handle: Handle, graph: GraphProto, scope: _Scope) -> NodeProto:
+        node = graph.node.add(
+            name=api.text("Node_GetName", handle),
+            op_type=api.text("Node_GetOperatorType", handle),
+            domain=api.text("Node_GetDomain", handle),
+        )
+        self._domains.add(node.domain)
+        if owner := api.text("Node_GetEpName", handle):
+            is_nested = len(scope.maps) > 1
+            self._obstacle = (
+                f"{owner} took nodes inside it" if is_nested else f"{owner} is listed before TVM"
+            )
+
+        node.input.extend(self._use(info, scope) for info in api.handles("Node_GetInputs", handle))
+        if node.op_type in _TAKE_FLOAT_SCALES:
+            self._scales.update(node.input[1:])
+        self._read_attributes(handle, node)
+        for name, subgraph in _subgraph_handles(handle):
+            attribute = node.attribute.add(name=name, type=AttributeProto.GRAPH)
+            self._read_subgraph(subgraph, attribute.g, scope.new_child())
+            attribute.g.name = name
+
+        for info in api.handles("Node_GetOutputs", handle):
+            node.output.append(name := values.name_of(info))
+            scope[name] = name
+            if name and self._with_value_info:
+                values.describe(info, graph.value_info.add())
+        return node
+
+    def _read_attributes(self, handle: Handle, node: NodeProto) -> None:
+        for name, attribute_handle in values.attribute_handles(handle).items():
+            if (node.op_type, name) == ("EPContext", "ep_cache_context"):
+                continue  # may be gigabytes; `context` reads it
+            try:
+                if attribute := values.read_attribute(name, attribute_handle):
+                    node.attribute.append(attribute)
+            except api.OrtError:
+                self._obstacle = f"ORT does not give providers an attribute like its {name}"
+
+    def _read_subgraph(self, handle: Handle, graph: GraphProto, scope: _Scope) -> None:
+        number = next(self._subgraph_numbers)
+        for info in api.handles("Graph_GetInputs", handle):
+            values.describe(info, declared := graph.input.add())
+            scope[declared.name] = declared.name
+        initializers = api.handles("Graph_GetInitializers", handle)
+        for name, info in sorted((values.name_of(info), info) for info in initializers):
+            if name in scope.maps[0]:
+                continue  # only a default for an input
+            if self._is_overridden(name):
+                self._obstacle = f"add_initializer overrides {name}, which is inside it"
+            scope[name] = hoisted = f"{name} (of subgraph {number})"
+            self._outside[hoisted] = info
+            self._hoisted.add(hoisted)
+
+        for node in api.handles("Graph_GetNodes", handle):
+            self._read_node(node, graph, scope)
+        for info in api.handles("Graph_GetOutputs", handle):
+            values.describe(info, output := graph.output.add())
+            output.name = self._use(info, scope)
+
+    def _use(self, info: Handle | None, scope: _Scope) -> str:
+        name = values.name_of(info)
+        if info and name and name not in scope:
+            self._outside.setdefault(name, info)
+        return scope.get(name, name)
+
+    def _declare_outside(self, graph: GraphProto) -> tuple[dict[str, Handle], frozenset[str]]:
+        weights, overridden = {}, set()
+        for name, info in self._outside.items():
+            if name not in self._hoisted and not values.is_constant(info):
+                values.describe(info, graph.input.add())
+                continue
+
+            value = api.get("ValueInfo_GetInitializerValue", info)
+            tensor = values.header(value)
+            tensor.name = name
+            if self._is_overridden(name):
+                overridden.add(name)
+            if not self._shapes_code(tensor):
+                weights[name] = value
+            elif name in overridden:  # its value shows only in a run
+                graph.input.append(
+                    onnx.helper.make_tensor_value_info(name, tensor.data_type, list(tensor.dims))
+                )
+                continue
+            else:
+                tensor.raw_data = values.raw_data(value).tobytes()
+            graph.initializer.append(tensor)
+        return weights, frozenset(overridden)
+
+    def _shapes_code(self, tensor: TensorProto) -> bool:
+        size = math.prod(tensor.dims)
+        if tensor.data_type in (TensorProto.INT32, TensorProto.INT64):
+            return size <= _MAX_SHAPING_INTEGERS
+        return tensor.data_type != TensorProto.STRING and (size <= 1 or tensor.name in self._scales)
+
+
+def _subgraph_handles(node: Handle) -> list[tuple[str, Handle]]:
+    count = api.get("Node_GetNumSubgraphs", node, kind=c_size_t)
+    if count == 0:
+        return []
+    graphs, names = (c_void_p * count)(), (c_char_p * count)()
+    api.call("Node_GetSubgraphs", node, graphs, count, names)
+    return sorted((name.decode(), graph) for name, graph in zip(names, graphs, strict=True))
+
+
+def _opsets(graph: Handle) -> dict[str, int]:
+    count = api.get("Graph_GetNumOperatorSets", graph, kind=c_size_t)
+    domains, versions = (c_char_p * count)(), (c_int64 * count)()
+    api.call("Graph_GetOperatorSets", graph, domains, versions, count)
+    return {domain.decode(): version for domain, version in zip(domains, versions, strict=True)}

@@ -1,0 +1,133 @@
+"""Registering with ORT, and carrying its calls and our errors across the shim."""
+
+import atexit
+import contextlib
+import functools
+import logging
+import re
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import onnxruntime
+import tvm_ffi
+
+from tvm_ep.errors import InvalidInputError, OptionError, TvmEpError
+from tvm_ep.provider import ort_api as api
+from tvm_ep.provider import shim
+from tvm_ep.provider.ort_api import ErrorCode, Handle
+from tvm_ep.provider.provider import Provider
+from tvm_ep.provider.session_config import SessionConfig
+from tvm_ep.provider.shim import Method
+from tvm_ep.runtime.archive import FormatError
+from tvm_ep.runtime.lock import ProcessLock
+
+logger = logging.getLogger(__name__)
+
+INTERRUPTED = "[tvm_ep] KeyboardInterrupt"
+"""Ctrl-C crosses ORT as a status with this message."""
+
+_OLDEST_ORT = (1, 24)
+_REGISTERED_AS = "tvm_ep"
+
+_registering = ProcessLock()
+_this_thread = threading.local()
+
+
+@dataclass
+class Link:
+    """Joins a session to its provider, which ORT creates out of the session's sight."""
+
+    threads: int = 0  # ORT does not tell a provider the size of its pool
+    provider: Provider | None = None
+    option_error: str | None = None
+
+
+@contextlib.contextmanager
+def linking(threads: int) -> Iterator[Link]:
+    """For the session that this thread creates in the block."""
+    _this_thread.link = link = Link(threads)
+    try:
+        yield link
+    finally:
+        _this_thread.link = None
+
+
+def library_path() -> str:
+    """The shim, made ready for ORT to load."""
+    version = tuple(map(int, re.findall(r"\d+", onnxruntime.__version__)[:2]))
+    if version < _OLDEST_ORT:
+        oldest = ".".join(map(str, _OLDEST_ORT))
+        raise TvmEpError(
+            f"onnxruntime {onnxruntime.__version__} is too old for tvm_ep; "
+            f"run: pip install --upgrade 'onnxruntime>={oldest}'"
+        )
+    with _registering:
+        _install_factory()
+    return shim.PATH
+
+
+def register() -> None:
+    path = library_path()
+    with _registering:
+        if not any(device.ep_vendor == "tvm_ep" for device in onnxruntime.get_ep_devices()):
+            onnxruntime.register_execution_provider_library(_REGISTERED_AS, path)
+
+
+@functools.cache  # which also keeps the function alive
+def _install_factory() -> tvm_ffi.Function:
+    tvm_ffi.register_error("KeyboardInterrupt", KeyboardInterrupt)  # or it becomes a RuntimeError
+    factory = tvm_ffi.convert(_create_provider)
+    shim.set_factory(factory.__chandle__())
+    atexit.register(shim.set_factory, None)
+    return factory
+
+
+def _create_provider(name: str, session_options: Handle, native: Handle) -> Callable[..., Handle]:
+    """Returns what the shim calls from then on. It gives a status, which is 0 on success."""
+    link: Link = getattr(_this_thread, "link", None) or Link()
+    try:
+        provider = Provider(name, SessionConfig(session_options), native, link.threads)
+    except Exception as error:  # ORT would ignore it now, so it answers the next call
+        failure = _explain(error, link)
+        return lambda *call: api.status(*failure)
+    link.provider = provider
+
+    def answer(method: int, *arguments: int) -> Handle:
+        try:
+            _dispatch(provider, Method(method), arguments)
+        except BaseException as error:
+            return api.status(*_explain(error, link))
+        return 0
+
+    return answer
+
+
+def _dispatch(provider: Provider, method: Method, arguments: tuple[int, ...]) -> None:
+    match method:
+        case Method.GET_CAPABILITY:
+            provider.get_capability(*arguments)
+        case Method.COMPILE:
+            provider.compile(*arguments)
+        case Method.ADD_VARIANT:
+            provider.partitions[arguments[0]].add_variant(*arguments[1:])
+        case Method.ADD_RUNNER:
+            provider.partitions[arguments[0]].add_runner(*arguments[1:])
+        case Method.RAISE_FAULT:
+            provider.partitions[arguments[0]].raise_fault(*arguments[1:])
+
+
+def _explain(error: BaseException, link: Link) -> tuple[ErrorCode, str]:
+    """Only text leaves: a traceback would keep views of memory that ORT is about to free."""
+    if logger.isEnabledFor(logging.DEBUG):
+        logger.debug("returning to ORT: %s", "".join(traceback.format_exception(error)))
+    if isinstance(error, OptionError):
+        link.option_error = str(error)
+    if isinstance(error, OptionError | InvalidInputError):
+        return ErrorCode.INVALID_ARGUMENT, f"[tvm_ep] {error}"
+    if isinstance(error, FormatError):
+        return ErrorCode.INVALID_GRAPH, f"[tvm_ep] {error}"
+    if isinstance(error, TvmEpError):
+        return ErrorCode.FAIL, f"[tvm_ep] {error}"
+    return ErrorCode.FAIL, f"[tvm_ep] {type(error).__name__}: {error}"

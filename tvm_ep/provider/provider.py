@@ -1,0 +1,174 @@
+"""One session's provider: what it tells ORT when offered a graph, and when asked to compile."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+
+from tvm_ep.compiler.settings import Settings
+from tvm_ep.errors import OptionError
+from tvm_ep.options import Options, warn_about_retired
+from tvm_ep.provider import context_reader, graph, placement, values
+from tvm_ep.provider import ort_api as api
+from tvm_ep.provider.builder import Builder
+from tvm_ep.provider.claims import Claims, fix_input_shapes
+from tvm_ep.provider.context_writer import ContextWriter
+from tvm_ep.provider.ort_api import Handle
+from tvm_ep.provider.partition import Code, Compiled, FusedNode, Host, Partition
+from tvm_ep.provider.session_config import SessionConfig
+from tvm_ep.report import Report
+from tvm_ep.runtime import tuning_log
+from tvm_ep.runtime.weights import Weight, settle
+
+_LEFT_AT_EXPORT = "it was left to the CPU when the context model was made"
+
+
+class _FusionOptions(ctypes.Structure):
+    _fields_ = (("version", ctypes.c_uint32), ("drop_constant_initializers", ctypes.c_bool))
+
+
+class Provider:
+    def __init__(self, name: str, config: SessionConfig, native: Handle, threads: int) -> None:
+        """`threads` is the size of the session's pool, or 0 if that is not known."""
+        given = config.provider_options(name)
+        self._options = options = Options.parse(given)
+        warn_about_retired(given)
+        knobs = tuning_log.knobs_for(options.tuning_file_path, options.target)
+        self._settings = Settings(
+            options.executor, options.target, options.weight_dtype, knobs, options.profile
+        )
+        self._config = config
+        self._greedy = config.flag("session.disable_cpu_ep_fallback")
+        self._writer = ContextWriter(config) if config.flag("ep.context_enable") else None
+        self._builder = Builder(options)
+        tasks = threads if threads > 0 else len(os.sched_getaffinity(0))
+        self._host = Host(native, self._builder, tasks, options.set_output_zero_copy)
+        self._placement = placement.Placement()
+        self.partitions: list[Partition] = []
+        # ORT compiles what we claimed in a graph before it offers the next one.
+        self._claims = Claims((), (), b"")
+        self._is_main_graph = False
+
+    def report(self) -> Report:
+        return placement.report(self._placement, self.partitions, self._builder)
+
+    def get_capability(self, handle: Handle, support: Handle) -> None:
+        parent = api.get("Graph_GetParentNode", handle)
+        if parent and self._may_claim_whole(handle, parent):
+            return
+
+        offer = graph.read_offer(handle, self._config.is_overridden)
+        self._is_main_graph = not parent
+        if parent:
+            self._claims = self._builder.claims(offer, is_model=False, greedy=self._greedy)
+            self._placement.record(offer.model.graph, self._claims)
+        else:
+            self._claims = self._claim_main_graph(handle, offer)
+            self._placement.record_main(offer.model.graph, self._claims, len(self.partitions))
+
+        for group in self._claims.groups:
+            nodes = api.array([offer.nodes[index] for index in group])
+            fusion = _FusionOptions(api.API_VERSION, self._can_drop_weights(offer, group))
+            api.call(
+                "EpGraphSupportInfo_AddNodesToFuse",
+                support,
+                nodes,
+                len(group),
+                ctypes.byref(fusion),
+            )
+
+    def compile(
+        self, count: int, graphs_at: int, fused_at: int, results_at: int, contexts_at: int
+    ) -> None:
+        """The addresses are of ORT's arrays, with an element for each partition."""
+        graphs, fused_handles = api.array_at(graphs_at, count), api.array_at(fused_at, count)
+        fused = [FusedNode.read(handle) for handle in fused_handles]
+        parts = [
+            graph.read_partition(handle, node, self._config.is_overridden)
+            for handle, node in zip(graphs, fused_handles, strict=True)
+        ]
+        model_path = api.text("Graph_GetModelPath", graphs[0])
+        if context_reader.is_ours(parts[0].model.graph.node[0]):
+            reader = context_reader.ContextReader(model_path, self._config, self._options)
+            nodes = [part.nodes[0] for part in parts]
+            compiled = reader.load(nodes, fused, self._builder, self._settings)
+        else:
+            compiled = self._compile(parts, fused)
+
+        partitions = [
+            Partition(len(self.partitions) + index, compiled[index], fused[index], self._host)
+            for index in range(count)
+        ]
+        if not self._writer:
+            for partition in partitions:
+                partition.prepare()
+        elif self._is_main_graph:  # ORT does not write a subgraph's partitions
+            api.array_at(contexts_at, count)[:] = self._writer.nodes(partitions, model_path)
+        self.partitions += partitions
+        api.array_at(results_at, count)[:] = [partition.node for partition in partitions]
+        if self._is_main_graph:
+            self._check_tuning_log()
+
+    def _may_claim_whole(self, subgraph: Handle, parent: Handle) -> bool:
+        """Subgraphs are offered before their parent, which we can take only if we leave them be."""
+        if api.text("Node_GetOperatorType", parent) != "If":
+            return False
+        if self._greedy:
+            return True  # an If that stayed with ORT would be an error anyway
+        alone = graph.read_parent(subgraph, parent, self._config.is_overridden)
+        claims = self._builder.claims(alone, is_model=False, greedy=True)
+        self._placement.record_parent(alone.model.graph.node[0], claims.reasons[0])
+        return bool(claims.groups)
+
+    def _claim_main_graph(self, handle: Handle, offer: graph.Graph) -> Claims:
+        is_context = [context_reader.is_ours(node) for node in offer.model.graph.node]
+        if any(is_context):  # nothing else is claimed, so that loading needs no compiler
+            if self._writer:
+                raise OptionError("this is a context model already, so unset ep.context_enable")
+            reasons = tuple("" if ours else _LEFT_AT_EXPORT for ours in is_context)
+            return Claims(reasons, tuple((i,) for i, ours in enumerate(is_context) if ours), b"")
+
+        declared = [values.name_of(info) for info in api.handles("Graph_GetInputs", handle)]
+        fix_input_shapes(offer.model.graph, declared, self._options)
+        claims = self._builder.claims(offer, is_model=True, greedy=self._greedy)
+        if self._writer:
+            self._writer.begin(api.text("Graph_GetModelPath", handle))
+            if not claims.groups:  # no compile follows, and a group may be waiting for this model
+                self._writer.finish()
+        return claims
+
+    @property
+    def _freezes(self) -> bool:
+        return self._options.freeze_weights or self._writer is not None
+
+    def _can_drop_weights(self, offer: graph.Graph, group: Sequence[int]) -> bool:
+        """Dropped weights are freed. The others are inputs of the fused node, as overrides must be."""
+        nodes = [offer.model.graph.node[index] for index in group]
+        if context_reader.is_ours(nodes[0]) or not self._freezes:
+            return False
+        return all(offer.overridden.isdisjoint(graph.operands(node)) for node in nodes)
+
+    def _compile(self, parts: Sequence[graph.Graph], fused: Sequence[FusedNode]) -> list[Compiled]:
+        for part in parts:
+            self._claims.describe_boundary(part.model.graph)
+        program = self._builder.program([part.model for part in parts], self._settings)
+        code = Code(program, self._settings)
+
+        compiled = []
+        for part, node, entry in zip(parts, fused, program.entries, strict=True):
+            stays_with_ort = part.overridden if self._freezes else node.inputs
+            late = tuple(name for name in part.weights if name in stays_with_ort)
+            borrowed = {
+                name: Weight.of(name, values.view(value))
+                for name, value in part.weights.items()
+                if name not in late
+            }
+            compiled.append(
+                Compiled(part.model, settle(borrowed, entry.weights), late, code, entry)
+            )
+        return compiled
+
+    def _check_tuning_log(self) -> None:
+        if path := self._options.tuning_file_path:
+            entries = (partition.compiled.entry for partition in self.partitions)
+            workloads = {call.workload for entry in entries for call in entry.calls}
+            tuning_log.warn_if_unused(path, self._options.target, workloads)

@@ -1,0 +1,59 @@
+"""Grouping nodes into convex partitions: no path leaves a partition and comes back to it.
+
+ORT drops a partition that is not convex, without an error. So each node gets a stage. Within a
+stage the CPU's nodes run first and then one partition, and stages never fall along an edge.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Vertex:
+    """A node. Other nodes are named by their indices, in topological order."""
+
+    claimed: bool
+    producers: frozenset[int] = frozenset()
+    after: frozenset[int] = frozenset()  # those that may not share its partition
+    reads_input: bool = False  # a graph input, as opposed to a constant
+
+
+def partitions(vertices: Sequence[Vertex]) -> list[list[int]]:
+    """The claimed nodes of each stage."""
+    stages: list[int] = []
+    for vertex in vertices:
+        producers = vertex.producers | vertex.after
+        earliest = (stages[index] + _gap(vertices, index, vertex) for index in producers)
+        stages.append(max(earliest, default=0))
+    _sink_constants(vertices, stages)
+
+    by_stage = defaultdict(list)
+    for index, vertex in enumerate(vertices):
+        if vertex.claimed:
+            by_stage[stages[index]].append(index)
+    return [by_stage[stage] for stage in sorted(by_stage)]
+
+
+def _gap(vertices: Sequence[Vertex], producer: int, consumer: Vertex) -> int:
+    """How many stages the consumer must come after the producer."""
+    must_leave_partition = not consumer.claimed or producer in consumer.after
+    return int(vertices[producer].claimed and must_leave_partition)
+
+
+def _sink_constants(vertices: Sequence[Vertex], stages: list[int]) -> None:
+    """Moves work on weights alone (ORT folds no DequantizeLinear) to where it can fuse."""
+    is_constant: list[bool] = []
+    consumers = defaultdict(list)
+    for index, vertex in enumerate(vertices):
+        from_constants = all(is_constant[producer] for producer in vertex.producers)
+        is_constant.append(vertex.claimed and from_constants and not vertex.reads_input)
+        for producer in vertex.producers | vertex.after:
+            consumers[producer].append(index)
+
+    for index in reversed(range(len(vertices))):
+        if is_constant[index] and consumers[index]:
+            stages[index] = min(
+                stages[consumer] - _gap(vertices, index, vertices[consumer])
+                for consumer in consumers[index]
+            )

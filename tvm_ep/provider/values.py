@@ -1,0 +1,150 @@
+"""ORT's tensors, types and attributes, as NumPy arrays and ONNX's messages."""
+
+import contextlib
+import ctypes
+from ctypes import byref, c_bool, c_char_p, c_int, c_int64, c_size_t
+from enum import IntEnum
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, TensorProto
+
+from tvm_ep.provider import ort_api as api
+from tvm_ep.provider.ort_api import Handle
+from tvm_ep.runtime.recipe import Array
+
+_TENSOR = 1  # of ORT's ONNXType
+
+
+class AttributeKind(IntEnum):
+    """ORT's numbering, which is not ONNX's."""
+
+    INT = 1
+    INTS = 2
+    FLOAT = 3
+    FLOATS = 4
+    STRING = 5
+    STRINGS = 6
+    GRAPH = 7
+    TENSOR = 8
+
+
+def name_of(info: Handle | None) -> str:
+    """Empty for an optional input or output that is left out."""
+    return api.text("GetValueInfoName", info) if info else ""
+
+
+def is_constant(info: Handle) -> bool:
+    return api.get("ValueInfo_IsConstantInitializer", info, kind=c_bool)
+
+
+def describe(info: Handle, into: onnx.ValueInfoProto) -> None:
+    """Of a sequence, a map or an optional, it says only that it is not a tensor."""
+    into.name = name_of(info)
+    try:
+        type_info = api.get("GetValueInfoTypeInfo", info)
+    except api.OrtError:  # ORT could not infer it
+        return
+    if not type_info:
+        return
+    if api.get("GetOnnxTypeFromTypeInfo", type_info, kind=c_int) != _TENSOR:
+        into.type.sequence_type.SetInParent()
+        return
+
+    tensor_info = api.get("CastTypeInfoToTensorInfo", type_info)
+    tensor_type = into.type.tensor_type
+    tensor_type.elem_type = api.get("GetTensorElementType", tensor_info, kind=c_int)
+    if not api.function("TensorTypeAndShape_HasShape", 1, c_bool)(tensor_info):
+        return
+    tensor_type.shape.SetInParent()
+    rank = api.get("GetDimensionsCount", tensor_info, kind=c_size_t)
+    sizes, symbols = (c_int64 * rank)(), (c_char_p * rank)()
+    api.call("GetDimensions", tensor_info, sizes, rank)
+    api.call("GetSymbolicDimensions", tensor_info, symbols, rank)
+    for size, symbol in zip(sizes[:], symbols[:], strict=True):
+        dimension = tensor_type.shape.dim.add()
+        if size >= 0:
+            dimension.dim_value = size
+        elif symbol:
+            dimension.dim_param = symbol.decode(errors="replace")
+
+
+def header(value: Handle) -> TensorProto:
+    """A tensor's type and dimensions, without its data."""
+    code, sizes, rank = c_int(), ctypes.POINTER(c_int64)(), c_size_t()
+    results = byref(code), byref(sizes), byref(rank)
+    api.call("GetTensorElementTypeAndShapeDataReference", value, *results)
+    return TensorProto(data_type=code.value, dims=sizes[: rank.value])
+
+
+def raw_data(value: Handle) -> Array:
+    """A view of ORT's memory. Not for strings."""
+    size = api.get("GetTensorSizeInBytes", value, kind=c_size_t)
+    if size == 0:
+        return np.empty(0, np.uint8)
+    memory = (ctypes.c_char * size).from_address(api.get("GetTensorData", value))
+    return np.frombuffer(memory, np.uint8)
+
+
+def view(value: Handle) -> Array:
+    """A view of ORT's memory, unless the type is narrower than a byte and has to be unpacked."""
+    tensor, data = header(value), raw_data(value)
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    if any(narrow in dtype.name for narrow in ("int4", "int2", "float4", "float6")):
+        tensor.raw_data = data.tobytes()
+        return onnx.numpy_helper.to_array(tensor)
+    return data.view(dtype).reshape(tensor.dims)
+
+
+def attribute_handles(node: Handle) -> dict[str, Handle]:
+    """Sorted, as ORT's order changes from run to run and ours goes into cache keys."""
+    handles = api.handles("Node_GetAttributes", node)
+    return dict(sorted((api.text("OpAttr_GetName", handle), handle) for handle in handles))
+
+
+def read_attribute(name: str, handle: Handle) -> AttributeProto | None:
+    """None for a graph. Raises OrtError for what the API cannot give, such as a sparse tensor."""
+    kind = api.get("OpAttr_GetType", handle, kind=c_int)
+    if kind == AttributeKind.GRAPH:
+        return None
+    if kind == AttributeKind.TENSOR:
+        return AttributeProto(name=name, type=AttributeProto.TENSOR, t=_tensor_attribute(handle))
+
+    data = attribute_bytes(handle, kind)
+    match kind:
+        case AttributeKind.INT:
+            return AttributeProto(name=name, type="INT", i=data.cast("q")[0])
+        case AttributeKind.INTS:
+            return AttributeProto(name=name, type="INTS", ints=data.cast("q").tolist())
+        case AttributeKind.FLOAT:
+            return AttributeProto(name=name, type="FLOAT", f=data.cast("f")[0])
+        case AttributeKind.FLOATS:
+            return AttributeProto(name=name, type="FLOATS", floats=data.cast("f").tolist())
+        case AttributeKind.STRING:
+            return AttributeProto(name=name, type="STRING", s=bytes(data))
+        case AttributeKind.STRINGS:
+            return AttributeProto(name=name, type="STRINGS", strings=bytes(data).split(b"\0")[:-1])
+    raise api.OrtError(f"attribute {name} is of an unknown kind")
+
+
+def attribute_bytes(handle: Handle, kind: int) -> memoryview:
+    size = c_size_t()
+    with contextlib.suppress(api.OrtError):  # it fails for want of room, and gives the size
+        api.call("ReadOpAttr", handle, kind, None, 0, byref(size))
+    data = bytearray(size.value)
+    if data:
+        buffer = (ctypes.c_char * len(data)).from_buffer(data)
+        api.call("ReadOpAttr", handle, kind, buffer, len(data), byref(size))
+    return memoryview(data)
+
+
+def _tensor_attribute(handle: Handle) -> TensorProto:
+    value = api.get("OpAttr_GetTensorAttributeAsOrtValue", handle)
+    try:
+        tensor = header(value)
+        if tensor.data_type == TensorProto.STRING:
+            raise api.OrtError("an attribute is a tensor of strings")
+        tensor.raw_data = raw_data(value).tobytes()
+        return tensor
+    finally:
+        api.release("Value", value)

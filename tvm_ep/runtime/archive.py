@@ -1,0 +1,101 @@
+"""The one file format, of cache entries and context payloads. docs/deployment.md describes it.
+
+An archive is a set of blobs, each named by its digest and aligned for mapping.
+"""
+
+import json
+import struct
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from tvm_ep.errors import TvmEpError
+from tvm_ep.runtime.digest import as_bytes, digest
+from tvm_ep.runtime.program import ALIGNMENT
+from tvm_ep.runtime.recipe import Array
+
+FORMAT_VERSION = 1
+"""Covers all that is stored: this layout, the records, and what a recipe's steps mean."""
+
+_MAGIC = b"TVMEP\r\n\0"
+_HEADER = struct.Struct("<8sQQQ32s")  # magic, version, the file's size, the index's, its digest
+
+
+class FormatError(TvmEpError):
+    """Stored data that cannot be used. ORT reports it as `InvalidGraph`."""
+
+
+class ArchiveWriter:
+    """Collects blobs, equal ones once. It keeps references to them, not copies."""
+
+    def __init__(self) -> None:
+        self._blobs: dict[str, memoryview] = {}
+
+    def add(self, data: bytes | Array) -> str:
+        view = as_bytes(data)
+        self._blobs.setdefault(name := digest(view), view)
+        return name
+
+    def add_record(self, record: Any) -> str:
+        return self.add(json.dumps(record, separators=(",", ":")).encode())
+
+    def write(self, file: BinaryIO, root: Any = None) -> None:
+        """`root` goes into the index, for a reader who knows no blob's name."""
+        places = dict(self._places())
+        index = json.dumps({"root": root, "blobs": places}, separators=(",", ":")).encode()
+        end = max((offset + size for offset, size in places.values()), default=_HEADER.size)
+        size = end + len(index)
+        file.write(_HEADER.pack(_MAGIC, FORMAT_VERSION, size, len(index), digest(index).encode()))
+        position = _HEADER.size
+        for name, (offset, length) in places.items():
+            file.write(bytes(offset - position))
+            file.write(self._blobs[name])
+            position = offset + length
+        file.write(index)
+
+    def _places(self) -> Iterator[tuple[str, tuple[int, int]]]:
+        offset = _HEADER.size
+        for name, blob in self._blobs.items():
+            offset += -offset % ALIGNMENT
+            yield name, (offset, len(blob))
+            offset += len(blob)
+
+
+class Archive:
+    """Reads in place. A blob is checked against its name before anyone sees it."""
+
+    def __init__(self, data: memoryview) -> None:
+        if not _MAGIC.startswith(bytes(data[: len(_MAGIC)])):
+            raise FormatError("it was not written by tvm_ep")
+        if len(data) < _HEADER.size:
+            raise FormatError(f"it is cut short, at {len(data)} bytes")
+        _, version, size, index_size, index_digest = _HEADER.unpack_from(data)
+        if version > FORMAT_VERSION:
+            raise FormatError(
+                f"it has the newer format {version}, and this tvm_ep reads format "
+                f"{FORMAT_VERSION}; upgrade tvm_ep"
+            )
+        if len(data) < size:
+            raise FormatError(f"it is cut short, at {len(data)} of {size} bytes")
+        index = data[size - index_size : size]
+        if (version, size, index_digest) != (FORMAT_VERSION, len(data), digest(index).encode()):
+            raise FormatError("it was altered: its header does not match its index")
+
+        self._data = data
+        self._checked: set[str] = set()
+        fields = json.loads(bytes(index))
+        self._places: dict[str, list[int]] = fields["blobs"]
+        self.root: Any = fields["root"]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def blob(self, name: str) -> memoryview:
+        offset, size = self._places[name]
+        blob = self._data[offset : offset + size]
+        if name not in self._checked and digest(blob) != name:
+            raise FormatError(f"it was altered: the {size} bytes at {offset} fail their checksum")
+        self._checked.add(name)
+        return blob
+
+    def record(self, name: str) -> Any:
+        return json.loads(bytes(self.blob(name)))

@@ -1,0 +1,41 @@
+"""Names for contents. They catch damage and find equal things; they do not prove an origin."""
+
+import functools
+import importlib.metadata
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from tvm_ep.runtime.recipe import Array
+
+
+def digest(*parts: bytes | memoryview | str | Array) -> str:
+    """128 bits in hexadecimal. Of an array, only the elements' bytes count."""
+    hasher = xxhash.xxh3_128()
+    for part in parts:
+        data = memoryview(part.encode(errors="surrogateescape")) if isinstance(part, str) else part
+        view = as_bytes(data)
+        hasher.update(len(view).to_bytes(8, "little"))
+        hasher.update(view)
+    return hasher.hexdigest()
+
+
+def as_bytes(data: bytes | memoryview | Array) -> memoryview:
+    if isinstance(data, np.ndarray):
+        return np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
+    return memoryview(data)
+
+
+@functools.cache
+def toolchain() -> str:
+    """Names the software that generates code. Our source counts, as a checkout keeps its version."""
+    package = Path(__file__).resolve().parents[1]
+    layers = ("compiler", "provider", "runtime")
+    files = sorted(path for layer in layers for path in (package / layer).rglob("*.py"))
+    source = digest(*(path.read_bytes() for path in files))
+    version = importlib.metadata.version
+    return (
+        f"tvm-ep {version('tvm-ep')}+{source[:16]}, "
+        f"TVM {version('apache-tvm')}, tvm-ffi {version('apache-tvm-ffi')}"
+    )

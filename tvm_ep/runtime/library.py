@@ -1,0 +1,87 @@
+"""A `Program`'s code, loaded into this process."""
+
+import ctypes
+import functools
+import itertools
+import os
+from typing import Any
+
+import tvm_ffi
+import tvm_ffi.libinfo
+
+from tvm_ep.errors import OptionError
+from tvm_ep.runtime import cpu
+from tvm_ep.runtime.program import Entry, Program
+
+_CPU_DEVICE, _POOLED_ALLOCATOR = 1, 2  # in the VM's numbering
+
+_serial_numbers = itertools.count(1)
+_dlclose = ctypes.CDLL(None).dlclose
+
+
+def refusal(program: Program) -> str | None:
+    """Why this CPU cannot run the program, if it cannot."""
+    lacking = cpu.host().lacks(program.architecture, program.cpu_features)
+    return f"the code needs {', '.join(lacking)}, which this CPU lacks" if lacking else None
+
+
+class Library:
+    """It must outlive the functions that it hands out, and is unloaded after them."""
+
+    def __init__(self, program: Program, parallel_launch: int) -> None:
+        """`parallel_launch` is the address of the function that runs the kernels' parallel loops."""
+        if reason := refusal(program):
+            raise OptionError(
+                f"cannot run the chosen target here: {reason}; leave target unset to compile for "
+                "this CPU, or use `tvm-ep compile --target` to make a model for the other"
+            )
+        self._executable: Any = None
+        self._machines: list[tvm_ffi.Module] = []  # a VM's functions do not keep it alive
+        if program.bytecode:
+            load_bytecode = _runtime_function("ffi.Module.load_from_bytes.relax.VMExecutable")
+            self._executable = load_bytecode(program.bytecode)
+        self._module = _load(program.library, parallel_launch)
+        if self._executable is not None:
+            self._executable.import_module(self._module)
+
+    def plan(self, entry: Entry) -> tvm_ffi.Function:
+        return self._module[f"{entry.symbol}_plan"]
+
+    def main(self, entry: Entry) -> tvm_ffi.Function:
+        """A function for one run at a time: a VM is not thread-safe, so each call makes another."""
+        if self._executable is None:
+            return self._module[f"{entry.symbol}_main"]
+        machine = self._executable["vm_load_executable"]()
+        machine["vm_initialization"](_CPU_DEVICE, 0, _POOLED_ALLOCATOR)
+        self._machines.append(machine)
+        return machine[f"{entry.symbol}_main"]
+
+
+def _load(code: bytes, parallel_launch: int) -> tvm_ffi.Module:
+    """From memory, so that no folder has to be writable or to allow execution."""
+    with open(os.memfd_create("tvm_ep"), "wb") as file:
+        file.write(code)
+        file.flush()
+        path = _unique_path(file.fileno())
+        module = tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(path, "so")
+        symbols = ctypes.CDLL(path)
+    if hasattr(symbols, "__TVMBackendParallelLaunch"):
+        ctypes.c_void_p.in_dll(symbols, "__TVMBackendParallelLaunch").value = parallel_launch
+    _dlclose(ctypes.c_void_p(symbols._handle))  # ctypes never would; `module` holds it open
+    return module
+
+
+def _unique_path(descriptor: int) -> str:
+    """A spelling of the descriptor's path that this process has never used.
+
+    Descriptors are reused, and dlopen answers a path that it knows with the library it already has.
+    """
+    detour = "".join("./" if bit == "1" else "/" for bit in f"{next(_serial_numbers):b}")
+    return f"/proc/self/fd/{detour}{descriptor}"
+
+
+@functools.cache
+def _runtime_function(name: str) -> tvm_ffi.Function:
+    """TVM's runtime library is 3 MB; `import tvm` would load the compiler too."""
+    tvm_ffi.libinfo.load_lib_ctypes("apache-tvm", "tvm_runtime", "RTLD_GLOBAL")
+    return tvm_ffi.get_global_func(name)
