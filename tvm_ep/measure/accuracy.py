@@ -1,7 +1,7 @@
 """How far one run's outputs are from another's."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,3 +33,9 @@ def _tensor_error(got: np.ndarray, want: np.ndarray) -> float:
         return math.inf
     got, want = got[finite], want[finite]
     return float(np.abs(got - want).max(initial=0) / np.abs(want).max(initial=1e-30))
+
+
+def tolerance_for(op_types: Iterable[str]) -> float:
+    """The `relative_error` that a model with these operators may show, and still be right."""
+    # Quantising turns a difference in the last bit into a whole step, and the steps add up.
+    return 5e-2 if any("Quantize" in op_type for op_type in op_types) else 1e-3

@@ -38,6 +38,13 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
+def physical_cores() -> int:
+    """ORT's default number of threads: two hardware threads of one core count once."""
+    folders = (Path(f"/sys/devices/system/cpu/cpu{index}") for index in os.sched_getaffinity(0))
+    files = [folder / "topology/thread_siblings_list" for folder in folders]
+    return len({file.read_text() if file.exists() else file for file in files})
+
+
 def compare(
     contenders: Mapping[str, Run], *, rounds: int = 7, turn_s: float = 0.1, warmup: int = 2
 ) -> Comparison:

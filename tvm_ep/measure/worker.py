@@ -31,6 +31,10 @@ class Worker:
     def __init__(self) -> None:
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
 
+    @property
+    def is_running(self) -> bool:
+        return self._child is not None
+
     def call(
         self, function: Callable[..., Result], *arguments: Any, timeout_s: float | None = None
     ) -> Result:
@@ -88,10 +92,11 @@ def _serve(descriptor: int) -> None:
         while True:
             function, arguments = connection.recv()
             try:
-                answer = function(*arguments), None
+                result = function(*arguments)
             except Exception as error:
-                answer = None, _portable(error)
-            connection.send(answer)
+                connection.send((None, _portable(error)))
+            else:
+                connection.send((result, None))
 
 
 def _portable(error: Exception) -> Exception:

@@ -16,6 +16,7 @@ from typing import Any
 
 from tvm_ep.errors import OptionError
 from tvm_ep.runtime import cpu
+from tvm_ep.runtime.knobs import SPACES
 
 FORMAT_VERSION = 1
 _HOW_TO_TUNE = "make one with `tvm-ep tune MODEL --output log.jsonl`"
@@ -40,7 +41,7 @@ class Record:
     tried: list[Knobs] = field(default_factory=list)  # so that a search can resume
 
     def applies_to(self, target: str) -> bool:
-        return _cpu_key(target) == (self.cpu if target else self.host)
+        return _cpu_key(target) == (self.cpu if cpu_name(target) else self.host)
 
     def to_line(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}) + "\n"
@@ -82,14 +83,15 @@ def shipped_folder() -> Path:
 
 
 def cpu_name(target: str) -> str:
-    """The CPU that a target names, in any of its spellings."""
+    """The CPU that a target names, in any of its spellings. Empty for the host."""
     spelt_out = re.search(r"""mcpu["']?\s*[=:]\s*["']?([\w.+-]+)""", target)
-    return (spelt_out[1] if spelt_out else target).strip().lower()
+    name = (spelt_out[1] if spelt_out else target).strip().lower()
+    return "" if name in ("host", "native", "llvm") else name
 
 
 def _cpu_key(target: str) -> str:
     # Only the compiler knows LLVM's name for the host, and a cache hit must not import it.
-    return cpu_name(target) if target else cpu.host().model
+    return cpu_name(target) or cpu.host().model
 
 
 def _shipped_records(target: str) -> list[Record]:
@@ -114,7 +116,7 @@ def _given_records(path: Path, target: str) -> list[Record]:
 
 def _parse(path: Path) -> tuple[list[Record], list[str]]:
     records, problems = [], []
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), start=1):
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", read_text(path)), start=1):
         try:
             for value in _json_values(line):
                 _refuse_foreign(path, value)
@@ -128,7 +130,7 @@ def _parse(path: Path) -> tuple[list[Record], list[str]]:
     return records, problems
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         data = Path(path).read_bytes()
     except OSError as error:
@@ -189,8 +191,6 @@ def _field(fields: dict[str, Any], name: str, kind: Any, default: Any = None) ->
 
 
 def _check_knobs(record: Record) -> None:
-    from tvm_ep.runtime.knobs import SPACES
-
     family = record.workload.partition(" ")[0]
     if family not in SPACES:
         raise ValueError(f"there is no kernel family {family!r}")
