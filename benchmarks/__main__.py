@@ -1,9 +1,10 @@
 import typer
 
-from benchmarks import cases, conformance, scaling, table
+from benchmarks import cases, conformance, profile, scaling, table, tuning
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command("table")(table.main)
+app.command("profile")(profile.main)
 app.command("conformance")(conformance.main)
 app.command("cases")(cases.main)
 app.command()(scaling.zero_copy)
@@ -11,6 +12,8 @@ app.command()(scaling.new_shapes)
 app.command()(scaling.shape_memory)
 app.command()(scaling.depth)
 app.command()(scaling.long_sequence)
+app.command()(tuning.tune_zoo)
+app.command()(tuning.poor_knobs)
 
 if __name__ == "__main__":
     app(prog_name="python -m benchmarks")
