@@ -1,0 +1,1 @@
+"""From kernels and a memory plan to TIR, Relax and a linked library."""

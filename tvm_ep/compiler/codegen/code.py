@@ -1,0 +1,260 @@
+"""The small language in which kernels are written: loops, vectors, registers and scratch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import xxhash
+from tvm import tirx
+
+from tvm_ep.compiler.codegen import operations
+from tvm_ep.compiler.codegen.function import Function
+from tvm_ep.compiler.codegen.operations import OPERATIONS, Tir, constant
+from tvm_ep.compiler.codegen.values import Lane, Values, lane_of, width_of
+from tvm_ep.compiler.ir import sizes
+from tvm_ep.compiler.ir.axes import by_falling_stride, is_dense_along, merge_axes
+from tvm_ep.compiler.ir.expr import (
+    TRUE,
+    Expr,
+    Pointer,
+    apply,
+    below,
+    fma,
+    identity_of,
+    lift,
+    node,
+    reductions,
+)
+from tvm_ep.compiler.ir.sizes import Axis, Shape, Size, Symbol
+from tvm_ep.compiler.ir.term import Term, parts, substitute, walk
+from tvm_ep.compiler.target import Target
+from tvm_ep.runtime.program import ALIGNMENT
+
+CHAINS = 4
+"""Vectors that a reduction keeps in flight, to hide the latency of an addition."""
+
+
+class Routine(Protocol):
+    """A function that kernels share. Its `repr` is its identity."""
+
+    def emit(self, code: Code, *arguments: Any) -> None: ...
+
+
+def symbol_for(text: str) -> str:
+    return "k" + xxhash.xxh3_128_hexdigest(text.encode())
+
+
+class Code(Values):
+    def __init__(self, arity: int, target: Target) -> None:
+        super().__init__(Function(arity), target)
+        self.arguments = [self._name(parameter) for parameter in self.function.parameters]
+        self.routines: dict[Routine, int] = {}  # those that it calls, with their arities
+        self.task: Size = 0
+        self.tasks: Size = 1
+        self.scratch_address: Size = 0
+        self.scratch_bytes: Size = 0
+
+    @property
+    def lanes(self) -> int:
+        """Of a vector of float32."""
+        return self.target.lanes()
+
+    def _name(self, value: Tir, signed: bool = False) -> Symbol:
+        symbol = Symbol(f"v{len(self.bound)}", signed)
+        self.bound[symbol] = value
+        return symbol
+
+    def _now(self, value: Expr, lanes: int = 1) -> Tir:
+        self.next_statement()
+        return self.value(value, lanes)
+
+    # Control
+
+    @contextlib.contextmanager
+    def loop(self, extent: Size, start: Size = 0) -> Iterator[Size]:
+        if extent == 1:
+            yield start
+            return
+        axis = Axis(extent)
+        with self.function.loop(self._now(lift(extent))) as self.bound[axis]:
+            yield start + axis
+
+    def when(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
+        if condition is TRUE:
+            return contextlib.nullcontext()
+        return self.function.when(self._now(condition))
+
+    def otherwise(self) -> contextlib.AbstractContextManager[None]:
+        return self.function.otherwise()
+
+    @contextlib.contextmanager
+    def repeat(self, condition: Expr) -> Iterator[None]:
+        """A while loop."""
+        going = self.variable(condition)
+        with self.function.repeat(self.value(going)):
+            yield
+            self.assign(going, condition)
+
+    def share(self, count: Size) -> tuple[Size, Size]:
+        """This task's part of a range, as its start and length."""
+        start = self.index(count * self.task // self.tasks)
+        return start, self.index(count * (self.task + 1) // self.tasks - start)
+
+    @contextlib.contextmanager
+    def shared(self, outer: Sequence[Size], inner: Size) -> Iterator[tuple[Shape, Size, Size]]:
+        """This task's part of a nest. For each outer index, the start and length of the inner run."""
+        start, count = self.share(sizes.product(outer) * inner)
+        with self.when(below(0, count)):
+            if sizes.product(outer) == 1:
+                yield (0,) * len(outer), start, count
+                return
+            first = self.index(start // inner)
+            with self.loop(sizes.ceildiv(start + count, inner) - first, first) as flat:
+                begin = self.index(sizes.maximum(start - flat * inner, 0))
+                end = sizes.minimum(start + count - flat * inner, inner)
+                index = tuple(map(self.index, sizes.unravel(self.index(flat), outer)))
+                yield index, begin, self.index(end - begin)
+
+    def lane(self, extent: Size, width: int) -> Size:
+        """The lanes with which to cover an extent: at most `width`."""
+        while width > 1 and sizes.bounds(extent)[1] <= width // 2:
+            width //= 2
+        return Lane(width) if width > 1 else 0
+
+    def vectors(self, extent: Size, lane: Size | None = None, split: bool = False) -> Iterator[Size]:
+        """Covers a range. The loop's body is emitted for the whole vectors and for a masked rest.
+
+        With `split`, the range is shared between the tasks.
+        """
+        lane = self.lane(extent, self.lanes) if lane is None else lane
+        width = width_of(lane)
+        whole = extent // width
+        if whole != 0:
+            start, count = self.share(whole) if split else (0, whole)
+            with self.loop(count, start) as vector:
+                yield vector * width + lane
+        rest = extent - whole * width
+        if rest != 0:
+            assert isinstance(lane, Lane)
+            is_mine = below(self.tasks - 2, self.task) if split else TRUE
+            with self.when(below(0, rest) & is_mine):
+                count = operations.cast(self.size(rest), "int32")
+                numbers = tirx.Ramp(constant(0, "int32"), constant(1, "int32"), width)
+                with self.masked(lane, tirx.LT(numbers, operations.spread(count, width))):
+                    yield whole * width + lane
+
+    def call(self, routine: Routine, *arguments: Size) -> None:
+        self.routines[routine] = len(arguments)
+        self.call_symbol(symbol_for(repr(routine)), *arguments)
+
+    def call_symbol(self, symbol: str, *arguments: Size) -> None:
+        self.next_statement()
+        self.function.add(operations.extern(symbol, "int32", *map(self.size, arguments)))
+
+    # Registers
+
+    def index(self, size: Size) -> Size:
+        """Computes a size that is not negative here, once."""
+        if isinstance(size, int | Symbol | Axis):
+            return size
+        return self._name(self._now(lift(size)))
+
+    def integer(self, value: Expr) -> Size:
+        """Reads an integer that is not negative here, once, for use as a size or an address."""
+        return self._name(self._now(value.astype("int64")))
+
+    def bind(self, symbol: Symbol, value: Expr) -> None:
+        self.bound[symbol] = self._now(value.astype("int64"))
+
+    def variable(self, initial: Expr, lane: Size = 0) -> Expr:
+        """A register, which is a vector if its value or `lane` is."""
+        handle, width = object(), width_of(initial, lane)
+        self.bound[handle] = self.function.keep(self._now(initial, width))
+        return node("register", initial.dtype, handle, lane_of(initial, lane))
+
+    def assign(self, variable: Expr, value: Expr) -> None:
+        register, mask = self.bound[variable.args[0]], self.masks.get(lane_of(variable))
+        new = self._now(value, width_of(variable))
+        self.function.assign(register, new if mask is None else tirx.Select(mask, new, register))
+
+    def across(self, kind: str, vector: Expr) -> Expr:
+        """The reduction of a vector's lanes."""
+        self.next_statement()
+        handle = object()
+        self.bound[handle] = self._across(kind, self.value(vector), width_of(vector))
+        return node("register", vector.dtype, handle, None)
+
+    def _across(self, kind: str, vector: Tir, width: int) -> Tir:
+        while width > 1:
+            width //= 2
+            halves = (operations.shuffle([vector], range(i, i + width)) for i in (0, width))
+            vector = self.function.keep(OPERATIONS[kind](*halves))
+        return vector
+
+    def hoist(self, value: Any, only_reductions: bool = False) -> None:
+        """Computes here, for the rest of the block, the parts of a value that can be."""
+
+        def is_ready(term: Term) -> bool:
+            if not isinstance(term, Expr) or not all(axis in self.bound for axis in term.axes):
+                return False
+            if any(isinstance(inner, Expr) and inner.op == "hole" for inner in walk(term)):
+                return False
+            return bool(reductions(term)) if only_reductions else True
+
+        def is_open(term: Term) -> bool:
+            return not is_ready(term) and getattr(term, "op", "") != "guarded"
+
+        for term in walk(parts(value) if isinstance(value, tuple) else value, is_open):
+            if is_ready(term) and term.op not in ("const", "register"):
+                self.function.remember(term, self.value(term))
+
+    def reduce(self, value: Expr) -> Tir:
+        kind, body, *axes = value.args
+        self.hoist(body, only_reductions=True)
+        body, axes = merge_axes(body, by_falling_stride(body, axes))
+        outer_lane, last = lane_of(value), axes[-1]
+        along = outer_lane is None and is_dense_along(body, last)
+        lane = self.lane(last.extent, CHAINS * self.lanes) if along else 0
+        width = width_of(outer_lane, lane)
+        total = self.function.keep(self.value(identity_of(kind, value.dtype), width))
+        self.bound[handle := object()] = total
+        so_far = node("register", value.dtype, handle, lane_of(outer_lane, lane))
+        with contextlib.ExitStack() as loops:
+            index = {axis: loops.enter_context(self.loop(axis.extent)) for axis in axes[:-1]}
+            for position in self.vectors(last.extent, lane):
+                item = substitute(body, index | {last: position})
+                is_dot = kind == "add" and item.op == "mul"
+                self.assign(so_far, fma(*item.args, so_far) if is_dot else apply(kind, so_far, item))
+        return self._across(kind, total, width_of(lane))
+
+    # Memory
+
+    def store(self, place: Expr, value: Expr) -> None:
+        self.next_statement()
+        self.write(place, value)
+
+    def scratch(self, dtype: str, count: Size) -> Pointer:
+        """Declares a layer-scope tensor of this task's own. The planner places it in the arena."""
+        pointer = Pointer(self.scratch_address + self.scratch_bytes, dtype)
+        self.scratch_bytes += sizes.round_up(count * np.dtype(dtype).itemsize, ALIGNMENT)
+        return pointer
+
+    def on_stack(self, dtype: str, count: int) -> Pointer:
+        first = tirx.BufferLoad(self.function.local(dtype, count), [constant(0)])
+        address = operations.call("reinterpret", "int64", tirx.address_of(first))
+        return Pointer(self._name(address), dtype)
+
+    def prefetch(self, address: Size) -> None:
+        """Starts to bring a line into the second-level cache. Any address is safe."""
+        for_reading, second_level, data = (constant(value, "int32") for value in (0, 2, 1))
+        pointer = self.raw_pointer(address)
+        self.function.add(
+            operations.intrinsic("prefetch", "void", pointer, for_reading, second_level, data)
+        )
+
+    def finish(self, symbol: str) -> tirx.PrimFunc:
+        self.function.leave()
+        return self.function.finish(symbol)

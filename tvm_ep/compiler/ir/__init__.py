@@ -1,0 +1,1 @@
+"""The compiler's own graph: symbolic sizes, scalar expressions, tensors and steps."""

@@ -1,0 +1,130 @@
+"""What the compiler takes for granted about sizes. Each assumption becomes a guard at run time."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tvm_ep.compiler.ir.sizes import Shape, Size, Sym, Symbol, bounds, never_negative, typical
+from tvm_ep.compiler.ir.term import rewrite, walk
+
+
+class UnsupportedError(Exception):
+    """A node that is left to ORT. The message is the reason."""
+
+
+class MismatchError(Exception):
+    """Sizes for which a node is invalid."""
+
+
+@dataclass(frozen=True)
+class Guard:
+    """`size` must be zero or, if not `exact`, at least zero.
+
+    With a complaint, a run that fails it is invalid. Without one, it needs another variant.
+    """
+
+    size: Size
+    exact: bool
+    complaint: str = ""
+
+
+class Assumptions:
+    """Decides questions about sizes: by an example run if there is one, or by the usual case."""
+
+    def __init__(self, has_example: bool, known: Mapping[Symbol, Size] | None = None) -> None:
+        self.known = known or {}  # what an earlier lowering solved, to be put in at the inputs
+        self.has_example = has_example
+        self.example: dict[Symbol, int] = {}
+        self.guards: dict[tuple[Size, bool], Guard] = {}
+        self.solved: dict[Symbol, Size] = {}  # symbols that an assumed equality has pinned down
+        self.node = ""
+        # 1 if the node runs and 0 if not, as a size; None in a branch that depends on data.
+        self.is_reached: Size | None = 1
+        self.consulted: set[Symbol] = set()  # the symbols in tensors that were read as sizes
+
+    def _value(self, size: Size) -> int:
+        return typical(self._replace(size, self.example if self.has_example else self.solved))
+
+    @staticmethod
+    def _replace(size: Size, symbols: Mapping[Symbol, Size]) -> Size:
+        return rewrite(size, lambda term, _: symbols.get(term))
+
+    def _guard(self, size: Size, exact: bool, complaint: str = "") -> None:
+        if size != 0 if exact else not never_negative(size):
+            if self.is_reached is None:
+                complaint = ""  # the run is valid if it takes the other branch
+            else:
+                size = size * self.is_reached
+            message = complaint and f"{self.node}: {complaint}"
+            self.guards.setdefault((size, exact), Guard(size, exact, message))
+
+    def at_least(self, size: Size, limit: Size) -> bool:
+        """Whether size >= limit. The answer is guarded."""
+        answer = self._value(size - limit) >= 0
+        self._guard(size - limit if answer else limit - size - 1, exact=False)
+        return answer
+
+    def are_equal(self, a: Size, b: Size) -> bool:
+        """Whether a == b. The answer is guarded."""
+        return self.at_least(a, b) and self.at_least(b, a)
+
+    def fixed(self, size: Size, what: str) -> int:
+        """The value of a size on which the code's structure depends."""
+        if not isinstance(size, Sym):
+            return size
+        if not self.has_example:
+            raise UnsupportedError(f"{what} is not known until run time")
+        self._equate(size, self._value(size))
+        return self._value(size)
+
+    def require(self, size: Size, limit: Size, complaint: str) -> None:
+        """The node is invalid unless size >= limit."""
+        if bounds(size - limit)[1] < 0 or (self.has_example and self._value(size - limit) < 0):
+            self._guard(limit - size - 1, exact=False)
+            raise MismatchError(complaint)
+        self._guard(size - limit, exact=False, complaint=complaint)
+
+    def same(self, a: Size, b: Size, what: str) -> Size:
+        """The node is invalid unless a == b. Returns the simpler of the two."""
+        if not self._may_equal(a, b):
+            self.are_equal(a, b)
+            raise MismatchError(f"{what} differ: {self._value(a)} and {self._value(b)}")
+        return self._equate(a, b, f"{what} differ")
+
+    def broadcast(self, *shapes: Sequence[Size]) -> Shape:
+        result: list[Size] = [1] * max(map(len, shapes))
+        for shape in shapes:
+            for axis, size in enumerate(shape, len(result) - len(shape)):
+                result[axis] = self._broadcast(result[axis], size)
+        return tuple(result)
+
+    def is_stretched(self, size: Size, to: Size) -> bool:
+        """Of a size that `broadcast` has taken: whether it is a 1 that is repeated."""
+        return size == 1 or (self.has_example and self._value(size) != self._value(to))
+
+    def _broadcast(self, a: Size, b: Size) -> Size:
+        if a == 1 or b == 1:
+            return b if a == 1 else a
+        if self._may_equal(a, b):
+            return self._equate(a, b)
+        for one, other in ((a, b), (b, a)):
+            if self._value(one) == 1 and self.has_example:
+                self._equate(one, 1)
+                return other
+        return self.same(a, b, "sizes that must broadcast")
+
+    def _may_equal(self, a: Size, b: Size) -> bool:
+        low, high = bounds(a - b)
+        return self._value(a - b) == 0 if self.has_example else low <= 0 <= high
+
+    def _equate(self, a: Size, b: Size, complaint: str = "") -> Size:
+        self._guard(a - b, exact=True, complaint=complaint)
+        if self.is_reached == 1:
+            self._solve(self._replace(a, self.solved), self._replace(b, self.solved))
+        return min(a, b, key=lambda size: len(list(walk(size))))
+
+    def _solve(self, a: Size, b: Size) -> None:
+        for symbol, value in sorted(((b, a), (a, b)), key=lambda pair: bounds(pair[0])[0]):
+            if isinstance(symbol, Symbol) and symbol not in walk(value):
+                known = {symbol: value}
+                self.solved = {s: self._replace(v, known) for s, v in self.solved.items()} | known
+                return

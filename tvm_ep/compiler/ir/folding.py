@@ -1,0 +1,146 @@
+"""Evaluates small tensors at compile time, so that Shape, Gather and Concat can feed a Reshape."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tvm_ep.compiler.ir.expr import Computed, Expr, identity_of
+from tvm_ep.compiler.ir.graph import Tensor, loads
+from tvm_ep.compiler.ir.sizes import Axis, Size, Sym, maximum, minimum, never_negative
+from tvm_ep.compiler.ir.term import rewrite, substitute
+from tvm_ep.runtime.recipe import Array
+
+MOST_FOLDED = 64
+SIZE_TYPES = ("int64", "int32", "bool")
+
+
+class _UnknownError(Exception):
+    pass
+
+
+def _truncated(a: Size, b: Size) -> Size:
+    if not never_negative(b):
+        raise _UnknownError
+    return maximum(a, 0) // b - maximum(-a, 0) // b
+
+
+def _sign(size: Size) -> Size:
+    """1 if positive, else 0."""
+    return maximum(0, minimum(size, 1))
+
+
+# A truth value is 0 or 1.
+_ON_SIZES: dict[str, Callable[..., Size]] = {
+    "add": lambda a, b: a + b,
+    "sub": lambda a, b: a - b,
+    "mul": lambda a, b: a * b,
+    "div": _truncated,
+    "rem": lambda a, b: a - b * _truncated(a, b),
+    "neg": lambda a: -a,
+    "abs": lambda a: maximum(a, -a),
+    "min": minimum,
+    "max": maximum,
+    "less": lambda a, b: _sign(b - a),
+    "less_equal": lambda a, b: _sign(b - a + 1),
+    "equal": lambda a, b: 1 - _sign(a - b) - _sign(b - a),
+}
+_ON_TRUTHS: dict[str, Callable[..., Size]] = {"and": minimum, "or": maximum, "not": lambda a: 1 - a}
+_ON_NUMBERS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "sqrt": np.sqrt,
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def fold(shape: Sequence[Size], axes: Sequence[Size], value: Expr) -> Array | None:
+    """The elements of a computed tensor, as numbers or sizes, if it is small and they are known."""
+    static = [size for size in shape if isinstance(size, int)]
+    if len(static) < len(shape) or np.prod(static, dtype=float) > MOST_FOLDED:
+        return None
+    if any(load.args[0].content is None for load in loads(value)):
+        return None
+    content = np.empty(static, object)
+    try:
+        for index in np.ndindex(*static):
+            known = {axis: i for axis, i in zip(axes, index, strict=True) if isinstance(axis, Axis)}
+            content[index] = _evaluate(substitute(value, known), {})
+    except _UnknownError:
+        return None
+    return content
+
+
+def _evaluate(value: Expr, done: dict[Expr, Any]) -> Any:
+    if value not in done:
+        result = _compute(value, lambda inner: _evaluate(inner, done))
+        if isinstance(result, Sym) and value.dtype not in SIZE_TYPES:
+            raise _UnknownError
+        done[value] = result if isinstance(result, Sym) else _rounded(result, value.dtype)
+    return done[value]
+
+
+def _rounded(number: Any, dtype: str) -> Any:
+    if isinstance(number, int) and not -(1 << 63) <= number < 1 << 64:
+        raise _UnknownError
+    with np.errstate(all="ignore"):
+        result = np.array(number).astype(dtype).item()
+    return int(result) if dtype == "bool" else result
+
+
+def _compute(value: Expr, evaluate: Callable[[Expr], Any]) -> Any:
+    def size(index: Any) -> Any:
+        return rewrite(index, lambda t, _: evaluate(t.args[0]) if isinstance(t, Computed) else None)
+
+    op, args = value.op, value.args
+    if op in ("const", "index"):
+        return size(args[0])
+    if op == "negative":
+        return _sign(-size(args[0]))
+    if op == "load":
+        return _element(args[0], size(args[1:]))
+    if op == "reduce":
+        return _reduce(value, evaluate)
+    if op in ("select", "guarded"):
+        flag = evaluate(args[0])
+        if isinstance(flag, int):
+            return evaluate(args[1] if flag else args[2])
+        if value.dtype not in SIZE_TYPES:
+            raise _UnknownError
+        return flag * evaluate(args[1]) + (1 - flag) * evaluate(args[2])
+    operands = [evaluate(arg) for arg in args if isinstance(arg, Expr)]
+    if op == "cast":
+        (operand,) = operands
+        is_test = value.dtype == "bool" and isinstance(operand, Sym)
+        return _sign(operand) + _sign(-operand) if is_test else operand
+    if args[0].is_float and op in _ON_NUMBERS:
+        with np.errstate(all="ignore"):
+            return _ON_NUMBERS[op](*(np.array(x, value.dtype) for x in operands))
+    table = _ON_SIZES | _ON_TRUTHS if args[0].dtype == "bool" else _ON_SIZES
+    if args[0].is_float or op not in table:
+        raise _UnknownError
+    return table[op](*operands)
+
+
+def _element(tensor: Tensor, index: Sequence[Size]) -> Any:
+    assert tensor.content is not None
+    pairs = zip(index, tensor.content.shape, strict=True)
+    if not all(isinstance(i, int) and 0 <= i < size for i, size in pairs):
+        raise _UnknownError
+    return tensor.content[tuple(index)]
+
+
+def _reduce(value: Expr, evaluate: Callable[[Expr], Any]) -> Any:
+    kind, body, *axes = value.args
+    extents = [axis.extent for axis in axes]
+    if value.is_float or not all(isinstance(n, int) and n <= MOST_FOLDED for n in extents):
+        raise _UnknownError
+    result = evaluate(identity_of(kind, value.dtype))
+    for count, index in enumerate(itertools.product(*map(range, extents))):
+        item = evaluate(substitute(body, dict(zip(axes, index, strict=True))))
+        result = _ON_SIZES[kind](result, item) if count else item
+    return result

@@ -1,0 +1,161 @@
+"""Tensors, the steps that write them, and the graph that is being built."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tvm_ep.compiler.ir.assumptions import Assumptions, UnsupportedError
+from tvm_ep.compiler.ir.expr import Expr, node
+from tvm_ep.compiler.ir.sizes import Shape, Size, product, ravel
+from tvm_ep.compiler.ir.term import walk
+from tvm_ep.compiler.settings import Settings
+from tvm_ep.runtime.program import Fault
+from tvm_ep.runtime.recipe import Array, Recipe
+
+if TYPE_CHECKING:
+    from tvm_ep.compiler.ir.kernel import Kernel
+
+MOST_ELEMENTS = 1 << 56
+"""No memory holds more, and offsets up to here cannot overflow."""
+
+
+class Tensor:
+    """`tensor[i, j]` is the expression for one element."""
+
+    def __init__(self, shape: Sequence[Size], dtype: str, name: str = "") -> None:
+        self.shape: Shape = tuple(shape)
+        self.dtype = dtype
+        self.name = name
+        self.order: tuple[int, ...] | None = None  # its axes in memory, outermost first
+        self.content: Array | None = None  # its elements as numbers or sizes, if small and known
+        self.recipe: Recipe | None = None  # how to make it at load, if only weights go into it
+        self.is_weight = False  # whether it is made that way, and no step writes it
+        if isinstance(self.size, int) and self.size > MOST_ELEMENTS:
+            raise UnsupportedError(f"a tensor of {self.size} elements is too large")
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @cached_property
+    def size(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(size, int) for size in self.shape)
+
+    def __getitem__(self, index: Size | Sequence[Size]) -> Expr:
+        index = index if isinstance(index, Sequence) else (index,)
+        pairs = zip(index, self.shape, strict=True)
+        return node("load", self.dtype, self, *(0 if size == 1 else i for i, size in pairs))
+
+    def offset(self, index: Sequence[Size]) -> Size:
+        order = self.order or range(self.rank)
+        return ravel([index[axis] for axis in order], [self.shape[axis] for axis in order])
+
+    def __repr__(self) -> str:
+        return f"{self.name or f't{id(self) % 99991}'}:{self.dtype}{list(self.shape)}"
+
+
+def weight(recipe: Recipe) -> Tensor:
+    tensor = Tensor(recipe.shape, recipe.dtype)
+    tensor.recipe, tensor.is_weight = recipe, True
+    return tensor
+
+
+def loads(value: Any) -> list[Expr]:
+    return [term for term in walk(value) if isinstance(term, Expr) and term.op == "load"]
+
+
+Branch = tuple[tuple[Tensor, bool], ...]
+"""The conditions of the enclosing `If` nodes, outermost first, and the value that each must have."""
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    kernel: Kernel
+    nodes: tuple[str, ...]  # the ONNX nodes that it computes
+    branch: Branch = ()
+    # Of a step that only rearranges a tensor: where the element at an index of that tensor lands.
+    inverse: Callable[[Sequence[Size]], Shape] | None = None
+
+    @cached_property
+    def writes(self) -> tuple[Tensor, ...]:
+        return tuple(store.args[0] for store in self.kernel.stores)
+
+    @cached_property
+    def reads(self) -> tuple[Tensor, ...]:
+        used = [load.args[0] for load in loads(self.kernel)] + [flag for flag, _ in self.branch]
+        return tuple(tensor for tensor in dict.fromkeys(used) if tensor not in self.writes)
+
+
+@dataclass(eq=False)
+class Graph:
+    """Steps in the order in which they run. Lowering appends to it, and passes replace its steps."""
+
+    sizes: Assumptions
+    settings: Settings = field(default_factory=Settings)
+    steps: list[Step] = field(default_factory=list)
+    inputs: list[Tensor] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    # The run's table. A step that writes it reports a fault, and so is never dead.
+    status: Tensor = field(default_factory=lambda: Tensor((3,), "int64", "status"))
+    # What a new step is attributed to.
+    nodes: tuple[str, ...] = ()
+    branch: Branch = ()
+
+    def add(self, kernel: Kernel) -> None:
+        self.steps.append(Step(kernel, self.nodes, self.branch))
+
+    def stored_as(self, matrices: Tensor) -> str:
+        """The type in which a matrix product's right-hand side is packed."""
+        is_float_weight = matrices.recipe is not None and matrices.dtype == "float32"
+        return self.settings.weight_dtype if is_float_weight else matrices.dtype
+
+    @property
+    def pinned(self) -> set[Tensor]:
+        """The tensors that must be in memory, whoever else reads them."""
+        flags = (flag for step in self.steps for flag, _ in step.branch)
+        return {*self.outputs, *flags, self.status}
+
+    def rebuilding(self) -> Iterator[Step]:
+        """Takes the steps out and yields them in turn, for a pass that adds each one back."""
+        steps, self.steps = self.steps, []
+        for step in steps:
+            self.nodes, self.branch = step.nodes, step.branch
+            yield step
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def __str__(self) -> str:
+        return "\n".join(f"{list(step.nodes)}\n    {step.kernel}" for step in self.steps)
+
+
+_current: ContextVar[Graph] = ContextVar("graph")
+
+
+def current() -> Graph:
+    return _current.get()
+
+
+def sizes() -> Assumptions:
+    return _current.get().sizes

@@ -1,0 +1,139 @@
+"""softmax(Q K) V as one kernel, a few queries at a time, so that the scores stay in the cache."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from tvm_ep.compiler.ir.expr import (
+    Expr,
+    Pointer,
+    address_of,
+    below,
+    const,
+    fill,
+    guarded,
+    hole,
+    lift,
+)
+from tvm_ep.compiler.ir.kernel import Kernel, Row, describe
+from tvm_ep.compiler.ir.sizes import Axis, Size, ceildiv, minimum, round_up
+from tvm_ep.compiler.ir.term import substitute
+from tvm_ep.compiler.kernels.gemm import finish
+from tvm_ep.compiler.kernels.microkernel import Tile, point_at_rows
+from tvm_ep.compiler.kernels.softmax import COST_OF_A_SCORE, exponentiate
+from tvm_ep.compiler.target import Target
+
+if TYPE_CHECKING:
+    from tvm_ep.compiler.codegen.code import Code
+
+_QUERY_BLOCK = 24
+_COST_OF_PACKING = 16  # in queries
+
+
+@dataclass(frozen=True)
+class Attention(Kernel):
+    head: Axis  # all the batch dimensions
+    query: Axis
+    key: Axis
+    depth: Axis  # of a query and a key
+    feature: Axis  # of a value
+    queries: Row
+    keys: Expr
+    values: Expr
+    score: Expr  # from the product of a query and a key: scaling, masks and biases
+    probability: Expr  # from the softmax of the scores
+    key_tile: Tile | None = None
+    value_tile: Tile | None = None
+    query_block: int = 0
+
+    takes_epilogue: ClassVar[bool] = True
+
+    @property
+    def nest(self) -> tuple[Axis, ...]:
+        return self.query, self.head, self.feature
+
+    @property
+    def flops(self) -> Size:
+        scores = self.head.extent * self.query.extent * self.key.extent
+        return 2 * scores * (self.depth.extent + self.feature.extent)
+
+    @property
+    def work(self) -> Size:
+        scores = self.head.extent * (self.query.extent + _COST_OF_PACKING) * self.key.extent
+        return scores * (self.depth.extent + self.feature.extent + COST_OF_A_SCORE)
+
+    @property
+    def workload(self) -> str:
+        extents = {"queries": self.query, "keys": self.key, "k": self.depth, "v": self.feature}
+        return describe("attention", self.keys.dtype, **extents)
+
+    def scheduled(self, target: Target, knobs: Mapping[str, int]) -> Attention:
+        dtype = self.keys.dtype
+        return dataclasses.replace(
+            self,
+            key_tile=Tile.choose(target, dtype, self.key.extent, knobs.get("vectors")),
+            value_tile=Tile.choose(target, dtype, self.feature.extent),
+            query_block=knobs.get("query_block", _QUERY_BLOCK),
+        )
+
+    def emit(self, code: Code) -> None:
+        key_tile, value_tile, dtype = self.key_tile, self.value_tile, self.keys.dtype
+        assert key_tile is not None
+        assert value_tile is not None
+        block, length, depth = self.query_block, self.key.extent, self.depth.extent
+        padded = round_up(length, key_tile.width)
+        features = round_up(self.feature.extent, value_tile.width)
+        pitch = padded + key_tile.lanes  # so that the rows do not share cache sets
+        keys, values = code.scratch(dtype, padded * depth), code.scratch(dtype, length * features)
+        scores, sums = code.scratch(dtype, block * pitch), code.scratch(dtype, block * features)
+        scales = code.scratch(dtype, block)
+        query_rows, score_rows = code.scratch("int64", block), code.scratch("int64", block)
+        point_at_rows(code, score_rows, scores, pitch, block)
+        blocks = ceildiv(self.query.extent, block)
+        with code.shared([self.head.extent], blocks) as ((head,), start, count):
+            here = {self.head: head}
+            _pack(code, key_tile, keys, substitute(self.keys, here), self.depth, self.key)
+            _pack(code, value_tile, values, substitute(self.values, here), self.key, self.feature)
+            with code.loop(count, start) as number:
+                first = number * block
+                rows = code.index(minimum(block, self.query.extent - first))
+                with code.loop(rows) as i:
+                    at = here | {self.query: first + i, self.depth: 0}
+                    code.store(query_rows[i], lift(substitute(address_of(self.queries.element), at)))
+                key_tile.multiply_panels(code, query_rows, rows, depth, keys, length, scores, pitch)
+                with code.loop(rows) as i:
+                    at = here | {self.query: first + i}
+                    code.store(scales[i], self._weigh(code, scores + i * pitch, at))
+                value_tile.multiply_panels(
+                    code, score_rows, rows, length, values, self.feature.extent, sums, features
+                )
+                with code.loop(rows) as i:
+                    for j in code.vectors(self.feature.extent):
+                        at = here | {self.query: first + i, self.feature: j}
+                        finish(code, self, at, sums[i * features + j] * scales[i])
+
+    def _weigh(self, code: Code, row: Pointer, at: Mapping[Axis, Size]) -> Expr:
+        """Turns a row of products into weights. Returns the factor that they still lack."""
+
+        def through(function: Expr, j: Size, result: Expr) -> Expr:
+            return fill(substitute(function, {**at, self.key: j}), result)
+
+        length, one = self.key.extent, const(1, row.dtype)
+        scale = exponentiate(code, row, length, lambda j: through(self.score, j, row[j]))
+        if self.probability is hole(row.dtype):
+            return guarded(below(0, length), scale, one)
+        for j in code.vectors(length):
+            code.store(row[j], through(self.probability, j, row[j] * scale))
+        return one
+
+
+def _pack(code: Code, tile: Tile, panels: Pointer, element: Expr, step: Axis, column: Axis) -> None:
+    with code.loop(ceildiv(column.extent, tile.width)) as panel, code.loop(step.extent) as i:
+        for j in code.vectors(tile.width, code.lane(tile.lanes, tile.lanes)):
+            position = panel * tile.width + j
+            value = substitute(element, {step: i, column: position})
+            place = panels[(panel * step.extent + i) * tile.width + j]
+            code.store(place, guarded(below(position, column.extent), value, 0))

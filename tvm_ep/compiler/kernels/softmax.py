@@ -1,0 +1,74 @@
+"""Softmax along the last axis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from tvm_ep.compiler.ir.expr import Expr, Pointer, apply, const, hole, where
+from tvm_ep.compiler.ir.graph import Tensor, current
+from tvm_ep.compiler.ir.kernel import Kernel
+from tvm_ep.compiler.ir.sizes import Axis, Size, product, unravel
+from tvm_ep.compiler.ir.term import substitute
+from tvm_ep.compiler.kernels.gemm import finish
+
+if TYPE_CHECKING:
+    from tvm_ep.compiler.codegen.code import Code
+
+COST_OF_A_SCORE = 32  # in multiply-adds
+
+
+@dataclass(frozen=True)
+class Softmax(Kernel):
+    """hole = the softmax of `score` over `column`."""
+
+    row: Axis
+    column: Axis
+    score: Expr
+
+    takes_epilogue: ClassVar[bool] = True
+
+    @property
+    def nest(self) -> tuple[Axis, ...]:
+        return self.row, self.column
+
+    @property
+    def work(self) -> Size:
+        return self.row.extent * self.column.extent * COST_OF_A_SCORE
+
+    def emit(self, code: Code) -> None:
+        length = self.column.extent
+        powers = code.scratch(self.score.dtype, length)
+        start, count = code.share(self.row.extent)
+        with code.loop(count, start) as row:
+            score = substitute(self.score, {self.row: row})
+            scale = exponentiate(code, powers, length, lambda j: substitute(score, {self.column: j}))
+            for j in code.vectors(length):
+                finish(code, self, {self.row: row, self.column: j}, powers[j] * scale)
+
+
+def exponentiate(code: Code, row: Pointer, length: Size, score: Callable[[Size], Expr]) -> Expr:
+    """Sets a row to exp(score - the largest score). Returns what makes it sum to 1."""
+    lane = code.lane(length, 2 * code.lanes)
+    largest = code.variable(const(-math.inf, row.dtype), lane)
+    for j in code.vectors(length, lane):
+        value = code.variable(score(j))
+        code.store(row[j], value)
+        code.assign(largest, where(value > largest, value, largest))  # a NaN shows in the sum
+    peak = code.across("max", largest)
+    total = code.variable(const(0, row.dtype), lane)
+    for j in code.vectors(length, lane):
+        power = code.variable(apply("decay", row[j] - peak))
+        code.store(row[j], power)
+        code.assign(total, total + power)
+    return code.variable(1.0 / code.across("add", total))
+
+
+def softmax(x: Tensor) -> Tensor:
+    row, column = Axis(product(x.shape[:-1])), Axis(x.shape[-1])
+    index = (*unravel(row, x.shape[:-1]), column)
+    result = Tensor(x.shape, x.dtype)
+    current().add(Softmax(result[index], hole(x.dtype), row, column, x[index]))
+    return result

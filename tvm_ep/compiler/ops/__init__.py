@@ -1,0 +1,35 @@
+"""ONNX's operators, one file a family. Each function both judges a node and lowers it."""
+
+from tvm_ep.compiler.ops import (
+    attention,
+    control,
+    convolution,
+    creation,
+    elementwise,
+    indexing,
+    linear,
+    movement,
+    normalisation,
+    pooling,
+    quantised,
+    recurrent,
+    reduction,
+    resize,
+)
+
+__all__ = [
+    "attention",
+    "control",
+    "convolution",
+    "creation",
+    "elementwise",
+    "indexing",
+    "linear",
+    "movement",
+    "normalisation",
+    "pooling",
+    "quantised",
+    "recurrent",
+    "reduction",
+    "resize",
+]

@@ -1,0 +1,73 @@
+"""Fuses the pointwise steps that follow a matrix product, or a kernel like it, into its store."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from tvm_ep.compiler.ir.expr import Expr, reductions
+from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, loads
+from tvm_ep.compiler.ir.sizes import Size
+from tvm_ep.compiler.ir.term import rewrite
+from tvm_ep.compiler.passes.uses import Uses, joined, value_at
+
+_LONGEST = 40  # steps in an epilogue
+
+
+def fuse_epilogues(graph: Graph) -> None:
+    uses = Uses(graph)
+    replaced: dict[Step, Step | None] = {}
+    for step in graph.steps:
+        if step.kernel.takes_epilogue:
+            absorbed, fused = _grow(step, uses, replaced)
+            # It runs where its last step did, by when all that the epilogue reads is ready.
+            replaced |= dict.fromkeys(absorbed[:-1]) | {absorbed[-1]: fused}
+    steps = (replaced.get(step, step) for step in graph.steps)
+    graph.steps = [step for step in steps if step is not None]
+
+
+def _grow(start: Step, uses: Uses, taken: dict[Step, Step | None]) -> tuple[list[Step], Step]:
+    """Follows the readers in order, and ends at the last one that leaves a single live result."""
+    members: dict[Tensor, tuple[Expr, Expr]] = {
+        start.writes[0]: (start.kernel.store, start.kernel.value)
+    }
+    steps, best = [start], ([start], start)
+    waiting = set(uses.readers[start.writes[0]])
+    while waiting and len(steps) <= _LONGEST and steps[-1].writes[0] not in uses.pinned:
+        step = min(waiting, key=uses.position.__getitem__)
+        if step in taken or step.branch != start.branch or not uses.is_definition(step):
+            break
+        index = _position(step, members)
+        if index is None:
+            break
+        result = step.writes[0]
+        value = members[step.reads[0]][1] if step.inverse else _value(step, index, members)
+        members[result] = result[index], value
+        steps.append(step)
+        waiting.remove(step)
+        # A trailing view costs nothing where it is, unless it would be a copy into an output.
+        if not waiting and (not step.inverse or result in uses.pinned):
+            kernel = dataclasses.replace(start.kernel, store=result[index], value=value)
+            best = steps.copy(), Step(kernel, joined(*steps), start.branch)
+        waiting.update(uses.readers[result])
+    return best
+
+
+def _position(step: Step, members: dict[Tensor, tuple[Expr, Expr]]) -> Sequence[Size] | None:
+    """The one element of the step's result that the kernel's current element goes into."""
+    if step.inverse:
+        return step.inverse(members[step.reads[0]][0].args[1:])
+    own_index = step.kernel.store.args[1:]
+    found = set()
+    for load in loads(step.kernel.value):
+        if load.args[0] in members:
+            if load.args[1:] != own_index or load.args[0].shape != step.writes[0].shape:
+                return None
+            found.add(members[load.args[0]][0].args[1:])
+    return found.pop() if len(found) == 1 and not reductions(step.kernel.value) else None
+
+
+def _value(step: Step, index: Sequence[Size], members: dict[Tensor, tuple[Expr, Expr]]) -> Expr:
+    def replace(term: object, _: object) -> Expr | None:
+        is_member = isinstance(term, Expr) and term.op == "load" and term.args[0] in members
+        return members[term.args[0]][1] if isinstance(term, Expr) and is_member else None
+
+    return rewrite(value_at(step, index), replace)

@@ -1,0 +1,13 @@
+"""Removes the steps whose results nothing needs."""
+
+from tvm_ep.compiler.ir.graph import Graph
+
+
+def prune(graph: Graph) -> None:
+    needed = {*graph.outputs, graph.status}
+    kept = []
+    for step in reversed(graph.steps):
+        if not needed.isdisjoint(step.writes):
+            kept.append(step)
+            needed.update(step.reads)
+    graph.steps = kept[::-1]

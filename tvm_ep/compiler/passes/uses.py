@@ -1,0 +1,43 @@
+"""Who writes and who reads each tensor."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tvm_ep.compiler.ir.expr import Expr
+from tvm_ep.compiler.ir.graph import Graph, Step, Tensor
+from tvm_ep.compiler.ir.sizes import Axis, Size
+from tvm_ep.compiler.ir.term import substitute
+from tvm_ep.compiler.kernels.loops import Loops
+
+
+class Uses:
+    def __init__(self, graph: Graph) -> None:
+        self.pinned = graph.pinned
+        self.position = {step: number for number, step in enumerate(graph.steps)}
+        self.readers: dict[Tensor, list[Step]] = defaultdict(list)
+        self.writers: dict[Tensor, list[Step]] = defaultdict(list)
+        for step in graph.steps:
+            for tensor in step.reads:
+                self.readers[tensor].append(step)
+            for tensor in step.writes:
+                self.writers[tensor].append(step)
+
+    def is_definition(self, step: Step) -> bool:
+        """Whether the step alone says what each element of its tensor is."""
+        return isinstance(step.kernel, Loops) and len(self.writers[step.writes[0]]) == 1
+
+    def only_reader(self, step: Step) -> Step | None:
+        """The one step, in the same branch, that needs what this one writes."""
+        readers = self.readers[step.writes[0]]
+        is_alone = len(readers) == 1 and step.writes[0] not in self.pinned
+        return readers[0] if is_alone and readers[0].branch == step.branch else None
+
+
+def value_at(step: Step, index: Sequence[Size]) -> Expr:
+    """What a definition gives the element at an index."""
+    pairs = zip(step.kernel.store.args[1:], index, strict=True)
+    return substitute(step.kernel.value, {axis: i for axis, i in pairs if isinstance(axis, Axis)})
+
+
+def joined(*steps: Step) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for step in steps for name in step.nodes))

@@ -1,0 +1,82 @@
+"""The whole compiler: lower each partition, run the passes, generate code."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+
+from tvm_ep.compiler.dump import dump
+from tvm_ep.compiler.ir.graph import Graph
+from tvm_ep.compiler.lowering import lower_partition
+from tvm_ep.compiler.passes.attention import fuse_attention
+from tvm_ep.compiler.passes.epilogues import fuse_epilogues
+from tvm_ep.compiler.passes.inline import inline
+from tvm_ep.compiler.passes.layout import lay_out
+from tvm_ep.compiler.passes.prune import prune
+from tvm_ep.compiler.passes.schedule import schedule
+from tvm_ep.compiler.settings import Settings
+from tvm_ep.errors import CompileError, TvmEpError
+from tvm_ep.runtime.program import Program
+from tvm_ep.runtime.recipe import Array
+
+PASSES: tuple[Callable[[Graph], None], ...] = (
+    prune,
+    fuse_epilogues,
+    fuse_attention,
+    schedule,
+    prune,  # weights are now packed at load
+    lay_out,
+    prune,  # views are now read through
+    inline,
+)
+
+_compiling = threading.Lock()
+
+
+def _unlock_in_child() -> None:
+    global _compiling
+    _compiling = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A partition. With example inputs, it is compiled to fit those rather than the usual case."""
+
+    model: onnx.ModelProto
+    example: Mapping[str, Array] | None = None
+
+
+def compile_program(
+    sources: Sequence[Source],
+    settings: Settings,
+    progress: Callable[[int, int], None] | None = None,
+) -> Program:
+    graphs = [lower_partition(source.model, source.example, settings) for source in sources]
+    # Only now, since an invalid example has raised without the seconds that `import tvm` takes.
+    from tvm_ep.compiler.codegen.program import generate
+
+    with _compiling:
+        for number, graph in enumerate(graphs):
+            optimise(graph, f"partition{number}")
+        return generate(graphs, settings, progress or (lambda done, count: None))
+
+
+def optimise(graph: Graph, name: str = "graph") -> None:
+    dump(f"{name}.0.lowered.txt", graph)
+    for number, run in enumerate(PASSES, 1):
+        try:
+            with graph.building():
+                run(graph)
+        except TvmEpError:
+            raise
+        except Exception as error:
+            raise CompileError(
+                f"the pass {run.__name__} failed near the nodes {list(graph.nodes)} ({error!r}); "
+                "the option exclude_ops leaves nodes to ORT"
+            ) from error
+        dump(f"{name}.{number}.{run.__name__}.txt", graph)
