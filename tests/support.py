@@ -116,9 +116,14 @@ def tvm_session(model, *, fallback=False, threads=2, **provider_options):
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not fallback:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    session = tvm_ep.InferenceSession(
-        _source(model), options, provider="tvm", provider_options=provider_options
-    )
+    try:
+        session = tvm_ep.InferenceSession(
+            _source(model), options, provider="tvm", provider_options=provider_options
+        )
+    except Exception as error:
+        if "fallback to CPU EP has been explicitly disabled" in str(error):  # ORT gives no reasons
+            error.add_note(str(tvm_session(model, fallback=True, **provider_options).report()))
+        raise
     if not fallback:
         assert_on_tvm(session)
     return session
