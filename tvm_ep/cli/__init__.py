@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import Annotated
 
+import onnxruntime
 import typer
 
 from tvm_ep.cli import bench, cache, compile, explain, run, tune
@@ -32,8 +33,8 @@ _app.add_typer(cache.app, name="cache")
 
 def _print_version(asked: bool) -> None:
     if asked:
-        packages = ("tvm-ep", "apache-tvm", "onnx")
-        print(", ".join(f"{package} {metadata.version(package)}" for package in packages))
+        ours, tvm = metadata.version("tvm-ep"), metadata.version("apache-tvm")
+        print(f"tvm-ep {ours}, on TVM {tvm} and ONNX Runtime {onnxruntime.__version__}")
         raise typer.Exit
 
 
@@ -73,14 +74,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _logger.setLevel(level)
 
 
-_ORT_NOISE = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : "
-    r"|Non-zero status code returned while running (?:tvm|Tvm)\S* node\..*?Status Message: "
-    r"|\S*/onnxruntime/\S+:\d+ .*?\)(?: const)? (?=[A-Z\w]+[ .:])"  # a file, line and C++ function
+_NOISE = re.compile(
+    r"(\w+: )?\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|^.*\[tvm_ep\] "  # ORT's words about the fused node, before ours
+    r"|/[^\s:]*onnxruntime/\S+:\d+ .*?\)( const)?(?= \w)"  # a file, a line and a C++ function
 )
 
 
 def _one_line(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
-    return _ORT_NOISE.sub("", " ".join(str(error).split())) or type(error).__name__
+    message = " ".join(str(error).split())
+    while _NOISE.search(message):
+        message = _NOISE.sub("", message)
+    return " ".join(message.split()) or type(error).__name__

@@ -28,7 +28,7 @@ Inputs = Annotated[
     ),
 ]
 Threads = Annotated[
-    int, typer.Option("--threads", "-t", min=0, max=1024, metavar="N", help="0 is one a core.")
+    int, typer.Option("--threads", "-t", min=0, max=1024, metavar="N", help="0 uses every core.")
 ]
 Executor = Annotated[str | None, typer.Option(metavar="graph|vm", help="The runner.")]
 Target = Annotated[

@@ -52,9 +52,10 @@ def bench(
     tuning_file: arguments.TuningFile = None,
     option: arguments.Options = None,
 ) -> None:
-    """Time a model against ONNX Runtime's CPU provider, and check that the answers agree.
+    """Time a model against ONNX Runtime's CPU provider.
 
-    The two take turns, and the speed is the median of the ratios within each round.
+    The two take turns, and the speed is the median of the ratios within each round. The command
+    fails if their answers differ.
 
     \b
     tvm-ep bench

@@ -23,10 +23,10 @@ def compile(
     tuning_file: arguments.TuningFile = None,
     option: arguments.Options = None,
 ) -> None:
-    """Compile ahead of time, into EPContext models that load with no compiler.
+    """Compile ahead of time, into EPContext models.
 
     Each MODEL becomes NAME_ctx.onnx. They share one .bin, in which equal weights stand once. Load
-    them with the option trust_context=true, or they are compiled again.
+    them with the option trust_context=true, and they need no compiler.
 
     \b
     tvm-ep compile prefill.onnx decode.onnx -o deploy

@@ -25,9 +25,9 @@ def explain(
     tuning_file: arguments.TuningFile = None,
     option: arguments.Options = None,
 ) -> None:
-    """Show where each node runs and why, and the memory that a run needs.
+    """Show where each node runs, and why.
 
-    The memory is that of one run, so a model with free dimensions needs --shape or --input for it.
+    It also shows the memory of one run, for which free dimensions need --shape or --input.
 
     \b
     tvm-ep explain model.onnx

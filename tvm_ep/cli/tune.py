@@ -27,7 +27,7 @@ def tune(
     target: arguments.Target = None,
     option: arguments.Options = None,
 ) -> None:
-    """Search for faster kernels for a model on this CPU, and write them to a log.
+    """Search for faster kernels, and write them to a log.
 
     Use the log with --tuning-file, or with the option tuning_file_path. Ctrl-C keeps what was
     found, and the same command resumes. Give a name several times to tune for several shapes.
