@@ -74,13 +74,15 @@ def poor_knobs(
     model: Annotated[str, typer.Argument()] = "minilm",
     minutes: Minutes = 3,
     threads: arguments.Threads = 1,
+    option: arguments.ProviderOptions = None,
 ) -> None:
     """Tune from the slowest of a few random knobs, and compare the result with the defaults."""
     (name,) = arguments.models([model])
     path, feeds, rng = zoo.path(name), zoo.feeds(name), random.Random(0)
+    options = arguments.provider_options(option)
     with (
         tempfile.TemporaryDirectory() as scratch,
-        Trials(Job(path, [feeds], threads, {}, {}, Path(scratch))) as trials,
+        Trials(Job(path, [feeds], threads, options, {}, Path(scratch))) as trials,
     ):
 
         def speedups(knobs: dict[str, Knobs], rounds: int) -> dict[str, float]:
@@ -97,8 +99,11 @@ def poor_knobs(
         log = Path(scratch) / "poor.jsonl"
         records = (Record(*item, baseline.cpu, cpu.host().model) for item in poor.items())
         log.write_text("".join(record.to_line() for record in records))
-        print_result(tune(path, feeds, log, minutes=minutes, threads=threads))
-        tuned_speed = speedups(tuning_log.knobs_for(log, ""), rounds=21)[WHOLE_MODEL]
+        print_result(
+            tune(path, feeds, log, minutes=minutes, threads=threads, provider_options=options)
+        )
+        tuned = tuning_log.knobs_for(log, options.get("target", ""))
+        tuned_speed = speedups(tuned, rounds=21)[WHOLE_MODEL]
     print(
         f"Speed over the defaults: {poor_speed:.2f} with poor knobs, {tuned_speed:.2f} once tuned."
     )

@@ -10,7 +10,7 @@ ON_TVM = """
     add_bcast argmax_keepdims_random averagepool_2d_pads cast_FLOAT_to_FLOAT16 clip
     concat_3d_axis_negative_2 conv_with_strides_padding convtranspose_pads cumsum_2d_axis_1
     dynamicquantizelinear einsum_batch_matmul erf expand_dim_changed gather_negative_indices
-    gemm_all_attributes gru_with_initial_bias layer_normalization_3d_axis1_epsilon
+    globalaveragepool gru_with_initial_bias layer_normalization_3d_axis1_epsilon
     lstm_with_peepholes matmul_4d matmulinteger maxpool_2d_ceil reduce_mean_keepdims_random
     reflect_pad resize_upsample_scales_linear slice_neg_steps softmax_axis_1 top_k
     transpose_all_permutations_3 where_example
