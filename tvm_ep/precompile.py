@@ -19,7 +19,7 @@ def compile_models(
     provider_options: Mapping[str, Any] | None = None,
     embed: bool = False,
 ) -> list[Path]:
-    """Writes `<name>_ctx.onnx` for each model, and returns the paths of all the files, models first.
+    """Writes `<name>_ctx.onnx` for each model, and returns the files written, models first.
 
     The models share one `.bin`, in which equal weights stand once, unless `embed` puts each one's
     data inside it. No file in the folder changes unless all the models compile.

@@ -13,7 +13,7 @@ from tvm_ep.options import Options
 from tvm_ep.provider import claims
 from tvm_ep.provider.graph import Graph
 from tvm_ep.provider.progress import compile_progress
-from tvm_ep.runtime import cpu
+from tvm_ep.runtime import cpu, library
 from tvm_ep.runtime.cache import Cache
 from tvm_ep.runtime.digest import digest, toolchain
 from tvm_ep.runtime.lock import ProcessLock
@@ -28,24 +28,22 @@ _compiler_lock = ProcessLock()  # TVM's builders and pass contexts are not made 
 class Builder:
     """Serves one session, and counts for its report."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, for_export: bool) -> None:
         self.compiles = 0
         self.cache_hits = 0
         self._options = options
+        self._for_export = for_export
         self._cache = Cache(options.cache_dir)
 
     def claims(self, offer: Graph, *, is_model: bool, greedy: bool) -> claims.Claims:
-        exclude, target = self._options.exclude_ops, self._options.target
+        exclude = self._options.exclude_ops
 
         def decide() -> claims.Claims:
             with _compiler_lock:
-                if target:  # a misspelt one is an error even if we then claim nothing
-                    from tvm_ep.compiler.target import resolve_target
-
-                    resolve_target(target)
+                self._check_target()
                 return claims.decide(offer, exclude, is_model=is_model, greedy=greedy)
 
-        facts = repr((sorted(exclude), target, offer.obstacles, is_model, greedy))
+        facts = repr((sorted(exclude), self._options.target, offer.obstacles, is_model, greedy))
         key = digest("claims", toolchain(), facts, _serialise(offer.model))
         return self._cache.get_or_make(key, claims.Claims, decide)
 
@@ -62,6 +60,15 @@ class Builder:
         its guards tells which inputs a variant fits. So a cached one may not fit the example.
         """
         return self._get(f"variant {number}", [model], settings, example)
+
+    def _check_target(self) -> None:
+        """A bad one is an error before a long compile, and even if we then claim nothing."""
+        if self._options.target:
+            from tvm_ep.compiler.target import resolve_target
+
+            target = resolve_target(self._options.target)
+            if not self._for_export:
+                library.require_runnable(target.architecture, target.features)
 
     def _get(
         self,

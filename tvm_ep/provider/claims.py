@@ -1,5 +1,6 @@
 """Which nodes of an offered graph we take, and why not the others."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -9,10 +10,12 @@ import onnx
 from tvm_ep.errors import OptionError
 from tvm_ep.options import Options, suggest
 from tvm_ep.provider import stages
-from tvm_ep.provider.graph import Graph, operands
+from tvm_ep.provider.graph import Graph, all_nodes, operands
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.analysis import Verdict
+
+logger = logging.getLogger(__name__)
 
 _NOT_WORTH_IT = "it only moves data, which is not worth a partition of its own"
 _UNUSED = "nothing reads its result"
@@ -25,6 +28,10 @@ class Claims:
     reasons: tuple[str, ...]  # for each node; empty if it is claimed
     groups: tuple[tuple[int, ...], ...]  # each partition's nodes
     boundary: bytes  # a GraphProto whose value_info has the partitions' inputs and outputs
+
+    @classmethod
+    def none(cls, offer: Graph, reason: str) -> "Claims":
+        return cls((reason,) * len(offer.nodes), (), b"")
 
     def describe_boundary(self, partition: onnx.GraphProto) -> None:
         """Replaces ORT's shapes, which are too weak to compile from, with the compiler's."""
@@ -60,8 +67,16 @@ def decide(offer: Graph, exclude: Sequence[str], *, is_model: bool, greedy: bool
     return Claims(tuple(reasons), tuple(groups), described.SerializeToString())
 
 
+def warn_about_exclusions(graph: onnx.GraphProto, exclude: Sequence[str]) -> None:
+    """An operator that this model happens to lack is no mistake: options may serve many models."""
+    present = {word for node in all_nodes(graph.node) for word in (node.name, node.op_type)}
+    for word in exclude:
+        if word not in present and not onnx.defs.has(word):
+            logger.warning("exclude_ops has %r, which is no operator and no node's name", word)
+
+
 def fix_input_shapes(graph: onnx.GraphProto, declared: Sequence[str], options: Options) -> None:
-    """Applies `input_names` and `input_shapes`. `declared` includes the inputs that no node reads."""
+    """Applies `input_names` and `input_shapes`. `declared` includes unread inputs."""
     inputs: Mapping[str, onnx.ValueInfoProto] = {info.name: info for info in graph.input}
     for name, shape in zip(options.input_names, options.input_shapes, strict=True):
         if name not in declared:

@@ -153,7 +153,8 @@ class ContextReader:
             if not reason and name not in codes:
                 with _blaming(each.payload.description):
                     program = records.load(Program, each.payload.archive, name)
-                codes[name], reason = Code(program, settings), library.refusal(program)
+                codes[name] = Code(program, settings)
+                reason = library.refusal(program.architecture, program.cpu_features)
             if reason:
                 logger.warning("not using the code in %s: %s", each.payload.description, reason)
                 return None

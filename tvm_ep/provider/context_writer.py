@@ -99,13 +99,13 @@ class ContextWriter:
 
     def _node(self, partition: Partition, note: str, payload: bytes, model_path: str) -> Handle:
         compiled = partition.compiled
-        name = self._config.text("ep.context_node_name_prefix") + partition.name
+        prefix = self._config.text("ep.context_node_name_prefix")
         attributes: dict[str, int | bytes] = {
             "main_context": int(bool(payload)),
             "ep_cache_context": payload,
             "embed_mode": int(self._embeds),
             "source": SOURCES[0].encode(),
-            "partition_name": name.encode(),
+            "partition_name": (prefix + partition.name).encode(),
             "notes": note.encode(),
             "ep_sdk_version": toolchain().encode(),
             "hardware_architecture": compiled.code.program.architecture.encode(),
@@ -113,7 +113,8 @@ class ContextWriter:
         }
         inputs = [port.name for port in compiled.entry.inputs] + list(compiled.late_weights)
         outputs = [port.name for port in compiled.entry.outputs]
-        return _create_node(name, inputs, outputs, attributes)
+        # The node itself cannot take the prefix: ORT finds it by the fused node's name.
+        return _create_node(partition.name, inputs, outputs, attributes)
 
 
 def _store(compiled: Compiled, archive: ArchiveWriter) -> StoredPartition:

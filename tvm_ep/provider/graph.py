@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from ctypes import c_char_p, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 
@@ -27,6 +27,7 @@ class Graph:
 
     Whatever the nodes read from outside is a graph input or an initializer. The initializers of
     subgraphs are hoisted. Only those that shape the code have data; the others are weights.
+    A node without a name gets that of its first output.
     """
 
     model: onnx.ModelProto
@@ -57,6 +58,14 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
 
 
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """The nodes, and those in their subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
 def operands(node: NodeProto) -> Iterator[str]:
     """The names that a node reads from the graph it is in, through its subgraphs too."""
     yield from filter(None, node.input)
@@ -81,7 +90,8 @@ class _Reader:
 
     def read(self, source: Handle, nodes: Sequence[Handle], outputs: Sequence[Handle]) -> Graph:
         model = onnx.ModelProto(ir_version=_IR_VERSION)
-        graph, scope, obstacles = model.graph, _Scope(), {}
+        graph, scope = model.graph, _Scope()
+        obstacles: dict[int, str] = {}
         graph.name = "graph"
         results = {values.name_of(info): info for info in outputs if info}
         for index, handle in enumerate(nodes):
@@ -126,6 +136,7 @@ class _Reader:
             scope[name] = name
             if name and self._with_value_info:
                 values.describe(info, graph.value_info.add())
+        node.name = node.name or next(filter(None, node.output), "")
         return node
 
     def _read_attributes(self, handle: Handle, node: NodeProto) -> None:

@@ -6,14 +6,13 @@ import onnx
 
 from tvm_ep.provider.builder import Builder
 from tvm_ep.provider.claims import Claims
-from tvm_ep.provider.graph import subgraphs
+from tvm_ep.provider.graph import all_nodes, subgraphs
 from tvm_ep.provider.partition import Partition
 from tvm_ep.report import Call, NodePlacement, Report
 from tvm_ep.runtime.program import KernelCall, Slot
 from tvm_ep.runtime.recipe import Array
 
-_PARENT_DECLINED = "it was to run with the node that holds it, which stayed on the CPU"
-_NOT_FUSED = "ORT did not fuse its partition"
+_CLAIM_FAILED = "it was to run on TVM with the nodes around it, which stayed on the CPU"
 
 
 class Placement:
@@ -23,17 +22,13 @@ class Placement:
     def __init__(self) -> None:
         self._main = onnx.GraphProto()
         self._reasons: dict[tuple[str, ...], str] = {}
-        self._parent_reasons: dict[tuple[str, ...], str] = {}
         self._claimed: set[int] = set()  # nodes of the main graph
         self._partitions_before = 0
 
     def record(self, graph: onnx.GraphProto, claims: Claims) -> None:
         for node, reason in zip(graph.node, claims.reasons, strict=True):
-            self._reasons[_identity(node)] = reason or _NOT_FUSED
-
-    def record_parent(self, node: onnx.NodeProto, reason: str) -> None:
-        """The first reason is the true one: later ones are about the partitions we made inside."""
-        self._parent_reasons.setdefault(_identity(node), reason)
+            if reason:  # the first is the true one: later ones may be about our own partitions
+                self._reasons.setdefault(_identity(node), reason)
 
     def record_main(self, graph: onnx.GraphProto, claims: Claims, partitions: int) -> None:
         """`partitions` is the number compiled so far. Those for these claims come next."""
@@ -61,9 +56,8 @@ class Placement:
         if node.name in fused:
             yield from _on_tvm(fused[node.name].node)
             return
-        identity = _identity(node)
-        reason = self._parent_reasons.get(identity) or self._reasons.get(identity, _PARENT_DECLINED)
-        yield NodePlacement(_label(node), node.op_type, "cpu", reason)
+        reason = self._reasons.get(_identity(node), _CLAIM_FAILED)
+        yield NodePlacement(node.name, node.op_type, "cpu", reason)
         for graph in subgraphs(node):
             for inner in graph.node:
                 yield from self._declined(inner, fused)
@@ -102,14 +96,7 @@ def _call(call: KernelCall, table: Array | None) -> Call:
 
 
 def _on_tvm(nodes: Sequence[onnx.NodeProto]) -> Iterator[NodePlacement]:
-    for node in nodes:
-        yield NodePlacement(_label(node), node.op_type, "tvm")
-        for graph in subgraphs(node):
-            yield from _on_tvm(graph.node)
-
-
-def _label(node: onnx.NodeProto) -> str:
-    return node.name or next(filter(None, node.output), node.op_type)
+    return (NodePlacement(node.name, node.op_type, "tvm") for node in all_nodes(nodes))
 
 
 def _identity(node: onnx.NodeProto) -> tuple[str, ...]:

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 INTERRUPTED = "[tvm_ep] KeyboardInterrupt"
 """Ctrl-C crosses ORT as a status with this message."""
 
-_OLDEST_ORT = (1, 24)
+_OLDEST_ORT = (1, 25)  # the first whose `providers` argument takes a plugin's name
 _REGISTERED_AS = "tvm_ep"
 
 _registering = ProcessLock()

@@ -10,7 +10,7 @@ from tvm_ep.options import Options, warn_about_retired
 from tvm_ep.provider import context_reader, graph, placement, values
 from tvm_ep.provider import ort_api as api
 from tvm_ep.provider.builder import Builder
-from tvm_ep.provider.claims import Claims, fix_input_shapes
+from tvm_ep.provider.claims import Claims, fix_input_shapes, warn_about_exclusions
 from tvm_ep.provider.context_writer import ContextWriter
 from tvm_ep.provider.ort_api import Handle
 from tvm_ep.provider.partition import Code, Compiled, FusedNode, Host, Partition
@@ -39,7 +39,7 @@ class Provider:
         self._config = config
         self._greedy = config.flag("session.disable_cpu_ep_fallback")
         self._writer = ContextWriter(config) if config.flag("ep.context_enable") else None
-        self._builder = Builder(options)
+        self._builder = Builder(options, for_export=self._writer is not None)
         tasks = threads if threads > 0 else len(os.sched_getaffinity(0))
         self._host = Host(native, self._builder, tasks, options.set_output_zero_copy)
         self._placement = placement.Placement()
@@ -59,7 +59,7 @@ class Provider:
         offer = graph.read_offer(handle, self._config.is_overridden)
         self._is_main_graph = not parent
         if parent:
-            self._claims = self._builder.claims(offer, is_model=False, greedy=self._greedy)
+            self._claims = self._claim_subgraph(offer)
             self._placement.record(offer.model.graph, self._claims)
         else:
             self._claims = self._claim_main_graph(handle, offer)
@@ -101,7 +101,7 @@ class Provider:
         if not self._writer:
             for partition in partitions:
                 partition.prepare()
-        elif self._is_main_graph:  # ORT does not write a subgraph's partitions
+        else:
             api.array_at(contexts_at, count)[:] = self._writer.nodes(partitions, model_path)
         self.partitions += partitions
         api.array_at(results_at, count)[:] = [partition.node for partition in partitions]
@@ -116,8 +116,13 @@ class Provider:
             return True  # an If that stayed with ORT would be an error anyway
         alone = graph.read_parent(subgraph, parent, self._config.is_overridden)
         claims = self._builder.claims(alone, is_model=False, greedy=True)
-        self._placement.record_parent(alone.model.graph.node[0], claims.reasons[0])
+        self._placement.record(alone.model.graph, claims)
         return bool(claims.groups)
+
+    def _claim_subgraph(self, offer: graph.Graph) -> Claims:
+        if self._writer:
+            return Claims.none(offer, "ORT cannot write a subgraph's partitions to a context model")
+        return self._builder.claims(offer, is_model=False, greedy=self._greedy)
 
     def _claim_main_graph(self, handle: Handle, offer: graph.Graph) -> Claims:
         is_context = [context_reader.is_ours(node) for node in offer.model.graph.node]
@@ -127,8 +132,13 @@ class Provider:
             reasons = tuple("" if ours else _LEFT_AT_EXPORT for ours in is_context)
             return Claims(reasons, tuple((i,) for i, ours in enumerate(is_context) if ours), b"")
 
+        if self._writer and self.partitions:
+            # ORT has inlined a function that we declined. It keeps only the last compile's nodes.
+            return Claims.none(offer, "ORT inlined it after the context's partitions were made")
+
         declared = [values.name_of(info) for info in api.handles("Graph_GetInputs", handle)]
         fix_input_shapes(offer.model.graph, declared, self._options)
+        warn_about_exclusions(offer.model.graph, self._options.exclude_ops)
         claims = self._builder.claims(offer, is_model=True, greedy=self._greedy)
         if self._writer:
             self._writer.begin(api.text("Graph_GetModelPath", handle))
@@ -141,7 +151,7 @@ class Provider:
         return self._options.freeze_weights or self._writer is not None
 
     def _can_drop_weights(self, offer: graph.Graph, group: Sequence[int]) -> bool:
-        """Dropped weights are freed. The others are inputs of the fused node, as overrides must be."""
+        """ORT frees dropped weights. Others are inputs of the fused node, as overrides must be."""
         nodes = [offer.model.graph.node[index] for index in group]
         if context_reader.is_ours(nodes[0]) or not self._freezes:
             return False

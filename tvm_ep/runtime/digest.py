@@ -29,7 +29,7 @@ def as_bytes(data: bytes | memoryview | Array) -> memoryview:
 
 @functools.cache
 def toolchain() -> str:
-    """Names the software that generates code. Our source counts, as a checkout keeps its version."""
+    """The software that generates code. Our source counts, as a checkout keeps its version."""
     package = Path(__file__).resolve().parents[1]
     layers = ("compiler", "provider", "runtime")
     files = sorted(path for layer in layers for path in (package / layer).rglob("*.py"))

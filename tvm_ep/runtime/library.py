@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import tvm_ffi
@@ -19,22 +20,26 @@ _serial_numbers = itertools.count(1)
 _dlclose = ctypes.CDLL(None).dlclose
 
 
-def refusal(program: Program) -> str | None:
-    """Why this CPU cannot run the program, if it cannot."""
-    lacking = cpu.host().lacks(program.architecture, program.cpu_features)
+def refusal(architecture: str, features: Iterable[str]) -> str | None:
+    """Why this CPU cannot run such code, if it cannot."""
+    lacking = cpu.host().lacks(architecture, features)
     return f"the code needs {', '.join(lacking)}, which this CPU lacks" if lacking else None
+
+
+def require_runnable(architecture: str, features: Iterable[str]) -> None:
+    if reason := refusal(architecture, features):
+        raise OptionError(
+            f"cannot run the chosen target here: {reason}; leave target unset to compile for "
+            "this CPU, or use `tvm-ep compile --target` to make a model for the other"
+        )
 
 
 class Library:
     """It must outlive the functions that it hands out, and is unloaded after them."""
 
     def __init__(self, program: Program, parallel_launch: int) -> None:
-        """`parallel_launch` is the address of the function that runs the kernels' parallel loops."""
-        if reason := refusal(program):
-            raise OptionError(
-                f"cannot run the chosen target here: {reason}; leave target unset to compile for "
-                "this CPU, or use `tvm-ep compile --target` to make a model for the other"
-            )
+        """`parallel_launch` is the address of the function that runs parallel loops."""
+        require_runnable(program.architecture, program.cpu_features)
         self._executable: Any = None
         self._machines: list[tvm_ffi.Module] = []  # a VM's functions do not keep it alive
         if program.bytecode:

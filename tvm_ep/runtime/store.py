@@ -80,5 +80,7 @@ class _Slab:
         self._offset = end + -end % ALIGNMENT
         start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
         if start < end:
-            give_back = (self._memory.madvise, mmap.MADV_DONTNEED, start, end - start)
-            weakref.finalize(array, *give_back).atexit = False
+            weakref.finalize(array, self._give_back, start, end).atexit = False
+
+    def _give_back(self, start: int, end: int) -> None:
+        self._memory.madvise(mmap.MADV_DONTNEED, start, end - start)

@@ -30,7 +30,7 @@ class Weight:
 
 
 def settle(weights: Mapping[str, Weight], recipes: Sequence[Recipe]) -> dict[str, Weight]:
-    """The same weights in the store's memory, each in a form that the recipes ask for if any will do."""
+    """The same weights in the store's memory, where possible in a form that the recipes ask for."""
     forms = {name: weight.form for name, weight in weights.items()}
     for recipe in reversed(recipes):
         if recipe.is_reversible and (name := next(recipe.sources())) in forms:

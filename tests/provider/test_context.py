@@ -1,0 +1,339 @@
+"""EPContext models: writing them, loading them, and refusing damaged ones."""
+
+import logging
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidGraph
+
+import tvm_ep
+from tests.provider.models import (
+    OTHER_CPU,
+    UNSUPPORTED,
+    broadcast,
+    dense,
+    matrix,
+    mixed,
+    rows,
+    run_python,
+    session_options,
+)
+from tests.provider.test_claims import both_ways, branches
+from tests.support import assert_close, assert_on_tvm, cpu_session, parse, random
+from tvm_ep.provider import context_reader, partition
+from tvm_ep.runtime import archive
+
+TRUSTED = {"trust_context": True}
+
+
+def export(model, path, config=None, options=None, **provider_options):
+    """Saves the model at `path`, and returns the path of its context model."""
+    onnx.save(model, path)
+    options = options or session_options()
+    for key, value in {"ep.context_enable": 1, **(config or {})}.items():
+        options.add_session_config_entry(key, str(value))
+    tvm_ep.InferenceSession(path, options, provider_options=provider_options)
+    return path.with_name(f"{path.stem}_ctx.onnx")
+
+
+def export_group(models, folder):
+    for number, model in enumerate(models, start=1):
+        config = {
+            "ep.share_ep_contexts": 1,
+            "ep.stop_share_ep_contexts": int(number == len(models)),
+        }
+        yield export(model, folder / f"m{number}.onnx", config)
+
+
+def load(source, model, *runs, on_cpu=(), config=None, **provider_options):
+    """A session on the context model, which must give the original model's answers."""
+    options = session_options(config)
+    session = tvm_ep.InferenceSession(source, options, provider_options=provider_options)
+    for feeds in runs or [rows()]:
+        for got, want in zip(
+            session.run(None, feeds), cpu_session(model).run(None, feeds), strict=True
+        ):
+            assert_close(got, want)
+    assert_on_tvm(session, but=on_cpu)
+    return session
+
+
+def context_attributes(path):
+    nodes = (node for node in onnx.load(path).graph.node if node.op_type == "EPContext")
+    return [{each.name: each for each in node.attribute} for node in nodes]
+
+
+def files(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def used_stored_code(session):
+    return session.report().compiles + session.report().cache_hits == 0
+
+
+@pytest.mark.parametrize("embed", [0, 1])
+def test_a_trusted_context_runs_its_own_code_on_any_shape(tmp_path, executor, embed):
+    path = export(mixed(), tmp_path / "m.onnx", {"ep.context_embed_mode": embed}, executor=executor)
+    assert files(tmp_path) == ["m.onnx", "m_ctx.onnx"] + ["m_tvm.bin"] * (not embed)
+    assert not onnx.load(path).graph.initializer
+    session = load(path, mixed(), rows(3), rows(50), on_cpu=["Binarizer"], **TRUSTED)
+    assert used_stored_code(session)
+    assert [node.op_type for node in session.report().nodes] == [
+        "MatMul",
+        "Binarizer",
+        "Mul",
+        "Add",
+    ]
+
+
+def test_the_exporting_session_runs_too(tmp_path):
+    config = {"ep.context_enable": 1, "ep.context_file_path": tmp_path / "named.onnx"}
+    load(mixed().SerializeToString(), mixed(), on_cpu=["Binarizer"], config=config)
+    assert files(tmp_path) == ["named.onnx", "named_tvm.bin"]
+
+
+def test_without_trust_no_code_from_the_file_is_loaded(tmp_path, monkeypatch):
+    path = export(dense(), tmp_path / "m.onnx", executor="vm")
+    asked = []
+    load_record = context_reader.records.load
+    monkeypatch.setattr(
+        context_reader.records, "load", lambda *args: asked.append(args[0]) or load_record(*args)
+    )
+    monkeypatch.setenv("TVM_EP_CACHE_LIMIT_MB", "0")
+    session = load(path, dense())
+    assert partition.Program not in asked
+    assert session.report().compiles == 1
+    assert session._provider.partitions[0].compiled.code.settings.executor == "vm"
+
+
+def test_a_moved_group_loads_with_no_compiler_no_linker_and_no_cache(tmp_path):
+    (made := tmp_path / "made").mkdir()
+    weight = matrix(width=256)
+    negated = parse(
+        "g (float[n, 256] x) => (float[n, 256] y) { a = MatMul(x, other) y = Neg(a) }", other=weight
+    )
+    list(export_group([dense(weight), negated], made))
+    assert files(made) == ["m1.onnx", "m1_ctx.onnx", "m1_tvm.bin", "m2.onnx", "m2_ctx.onnx"]
+    assert (made / "m1_tvm.bin").read_bytes().count(weight[0, :4].tobytes()) == 1
+
+    moved = made.rename(tmp_path / "moved")
+    script = """
+        import sys
+        from tests.provider.test_context import TRUSTED, load, rows
+        stems = [f"{sys.argv[1]}/m{number}" for number in (1, 2)]
+        sessions = [load(f"{s}_ctx.onnx", f"{s}.onnx", rows(3, 256), **TRUSTED) for s in stems]
+        first, second = (each._provider.partitions[0].variants[0].weights[0] for each in sessions)
+        print(first is second, "m1_tvm.bin" in open("/proc/self/maps").read())
+        print("tvm" in sys.modules, "tvm_ep.compiler.analysis" in sys.modules)
+    """
+    environment = os.environ | {"PATH": "", "TVM_EP_CACHE_DIR": str(tmp_path / "cache")}
+    assert run_python(script, moved, env=environment).split() == ["True", "True", "False", "False"]
+
+
+def test_a_group_whose_last_model_has_nothing_for_tvm_is_still_written(tmp_path):
+    declined = parse(f"g (float[n, 8] x) => (float[n, 8] y) {{ y = {UNSUPPORTED}(x) }}")
+    first, _ = export_group([dense(), declined], tmp_path)
+    load(first, dense(), **TRUSTED)
+
+
+def test_outputs_keep_their_names_when_ort_fuses_the_node_again(tmp_path):
+    text = """g (float[n, 8] x) => (float[n, 8] c, float[n, 8] a, float[n, 8] d, float[n, 8] b) {
+        a = Neg(x) b = Relu(x) c = Mul(x, x) d = Add(x, x)
+    }"""
+    load(export(parse(text), tmp_path / "m.onnx"), parse(text), **TRUSTED)
+
+
+def test_a_variant_is_compiled_from_the_stored_graph_and_weights(tmp_path):
+    runs = [{"x": random(4, 8), "z": random(other, 8)} for other in (4, 1)]
+    load(export(broadcast(), tmp_path / "m.onnx"), broadcast(), *runs, **TRUSTED)
+
+
+def test_an_if_is_stored_whole(tmp_path):
+    session = load(export(branches(), tmp_path / "m.onnx"), branches(), *both_ways(), **TRUSTED)
+    assert used_stored_code(session)
+
+
+def test_the_body_of_a_loop_is_compiled_on_load(tmp_path):
+    model = parse("""g (float[n, 8] x) => (float[n, 8] y) <int64 trips = {3}> {
+        a = Neg(x)
+        y = Loop(trips, , a) <body = b (int64 i, bool c, float[n, 8] s) => (bool d, float[n, 8] t) {
+            d = Identity(c)
+            t = Add(s, x)
+        }>
+    }""")
+    load(export(model, tmp_path / "m.onnx"), model, on_cpu=["Loop"], **TRUSTED)
+
+
+def test_a_function_that_ort_inlines_late_stays_on_the_cpu(tmp_path):
+    model = parse("g (float[n, 8] x) => (float[n, 8] y) { a = Neg(x) y = HardSwish(a) }")
+    path = export(model, tmp_path / "m.onnx", exclude_ops="HardSwish")
+    load(path, model, on_cpu=["HardSigmoid", "Mul"], **TRUSTED)
+
+
+def test_the_prefix_goes_into_the_partitions_names(tmp_path):
+    path = export(mixed(), tmp_path / "m.onnx", {"ep.context_node_name_prefix": "mine_"})
+    names = {attributes["partition_name"].s for attributes in context_attributes(path)}
+    assert len(names) == 2 and all(name.startswith(b"mine_") for name in names)
+    load(path, mixed(), on_cpu=["Binarizer"], **TRUSTED)
+
+
+def test_weights_of_nodes_that_fell_back_can_go_to_an_external_file(tmp_path):
+    config = {"ep.context_model_external_initializers_file_name": "rest.data"}
+    path = export(dense(), tmp_path / "m.onnx", config, exclude_ops="MatMul")
+    assert (tmp_path / "rest.data").stat().st_size >= matrix().nbytes
+    assert used_stored_code(load(path, dense(), on_cpu=["MatMul"], **TRUSTED))
+
+
+def test_a_model_given_as_bytes_needs_a_path_for_its_side_file(tmp_path):
+    with pytest.raises(Exception, match=r"context_(file_)?path"):  # some ORTs check this first
+        tvm_ep.InferenceSession(
+            dense().SerializeToString(), session_options({"ep.context_enable": 1})
+        )
+    path = export(dense(), tmp_path / "m.onnx")
+    with pytest.raises(InvalidGraph, match=r"set ep\.context_file_path"):
+        tvm_ep.InferenceSession(path.read_bytes())
+    load(path.read_bytes(), dense(), config={"ep.context_file_path": path}, **TRUSTED)
+
+
+def test_orts_model_compiler_works(tmp_path):
+    tvm_ep.register()
+    options = session_options()
+    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == "tvm"]
+    options.add_provider_for_devices(devices, {})
+    source = dense().SerializeToString()
+    embedded = onnxruntime.ModelCompiler(options, source, embed_compiled_data_into_model=True)
+    assert used_stored_code(load(embedded.compile_to_bytes(), dense(), **TRUSTED))
+    onnxruntime.ModelCompiler(options, source).compile_to_file(str(tmp_path / "m_ctx.onnx"))
+    assert used_stored_code(load(tmp_path / "m_ctx.onnx", dense(), **TRUSTED))
+
+
+def test_a_weight_overridden_at_export_can_be_overridden_at_load(tmp_path):
+    def overriding():
+        options = session_options()
+        options.add_initializer("w", value)
+        return options
+
+    value, feeds = onnxruntime.OrtValue.ortvalue_from_numpy(matrix(7)), rows()
+    path = export(dense(), tmp_path / "open.onnx", options=overriding())
+    load(path, dense(), **TRUSTED)
+    result = tvm_ep.InferenceSession(path, overriding()).run(None, feeds)[0]
+    assert_close(result, cpu_session(dense(matrix(7))).run(None, feeds)[0])
+    with pytest.raises(tvm_ep.OptionError, match="cannot override 'w'"):
+        tvm_ep.InferenceSession(export(dense(), tmp_path / "closed.onnx"), overriding())
+
+
+def test_code_that_does_not_suit_is_compiled_again_and_the_log_says_why(
+    tmp_path, caplog, monkeypatch
+):
+    other_cpu = export(dense(), tmp_path / "other.onnx", target=OTHER_CPU)
+    assert not used_stored_code(load(other_cpu, dense(), **TRUSTED))
+    path = export(dense(), tmp_path / "m.onnx")
+    assert not used_stored_code(load(path, dense(), executor="vm", **TRUSTED))
+    monkeypatch.setattr(context_reader, "toolchain", lambda: "TVM 99")
+    assert not used_stored_code(load(path, dense(), **TRUSTED))
+
+    warnings = [record.message for record in caplog.records if record.levelno == logging.WARNING]
+    causes = ["which this CPU lacks", "made with executor='graph'", "this is TVM 99"]
+    assert all(cause in warning for cause, warning in zip(causes, warnings, strict=True))
+
+
+def flip(data, position):
+    return data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]
+
+
+DAMAGE = {
+    "cut short": lambda data: data[:-100],
+    "cut short, at 0 bytes": lambda data: b"",
+    "fail their checksum": lambda data: flip(data, data.index(matrix()[0, :2].tobytes())),
+    "does not match its index": lambda data: flip(data, len(data) - 10),
+    "newer format": lambda data: data[:8] + bytes([archive.FORMAT_VERSION + 1]) + data[9:],
+    "not written by tvm_ep": lambda data: b"PK" + data,
+}
+
+
+@pytest.mark.parametrize("trust", [False, True])
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_a_damaged_side_file_is_refused(tmp_path, cause, trust):
+    path, side_file = export(dense(), tmp_path / "m.onnx"), tmp_path / "m_tvm.bin"
+    side_file.write_bytes(DAMAGE[cause](side_file.read_bytes()))
+    with pytest.raises(InvalidGraph, match=rf"INVALID_GRAPH.*m_tvm\.bin.*{cause}"):
+        tvm_ep.InferenceSession(path, provider_options={"trust_context": trust})
+
+
+def test_altered_code_is_refused_before_it_is_loaded(tmp_path):
+    path, side_file = export(dense(), tmp_path / "m.onnx"), tmp_path / "m_tvm.bin"
+    data = side_file.read_bytes()
+    side_file.write_bytes(flip(data, data.index(b"\x7fELF") + 1000))
+    with pytest.raises(InvalidGraph, match="altered"):
+        tvm_ep.InferenceSession(path, provider_options=TRUSTED)
+
+
+def test_a_missing_side_file_or_another_groups_is_refused(tmp_path):
+    path = export(dense(), tmp_path / "m.onnx")
+    export(dense(matrix(1)), tmp_path / "fine_tuned.onnx")
+    (tmp_path / "fine_tuned_tvm.bin").replace(tmp_path / "m_tvm.bin")
+    with pytest.raises(InvalidGraph, match=r"m_tvm\.bin.*another model or group"):
+        tvm_ep.InferenceSession(path)
+    (tmp_path / "m_tvm.bin").unlink()
+    with pytest.raises(InvalidGraph, match=r"m_tvm\.bin.*missing"):
+        tvm_ep.InferenceSession(path)
+
+
+@pytest.mark.parametrize("place", ["../m_tvm.bin", "{folder}/m_tvm.bin"])
+def test_a_path_that_leaves_the_models_folder_is_refused(tmp_path, place):
+    model = onnx.load(export(dense(), tmp_path / "m.onnx"))
+    for attribute in model.graph.node[0].attribute:
+        if attribute.name == "ep_cache_context":
+            attribute.s = place.format(folder=tmp_path).encode()
+    (tmp_path / "inner").mkdir()
+    onnx.save(model, tmp_path / "inner" / "m_ctx.onnx")
+    with pytest.raises(InvalidGraph, match=r"m_tvm\.bin.*leaves the model's folder"):
+        tvm_ep.InferenceSession(tmp_path / "inner" / "m_ctx.onnx")
+
+
+def test_a_model_whose_types_were_edited_is_refused(tmp_path):
+    model = onnx.load(path := export(dense(), tmp_path / "m.onnx"))
+    model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    onnx.save(model, path)
+    with pytest.raises(InvalidGraph, match="gives 'x' another type"):
+        tvm_ep.InferenceSession(path)
+
+
+def test_a_failed_export_leaves_no_file_and_harms_none(tmp_path, monkeypatch):
+    path = export(dense(), tmp_path / "m.onnx")
+    with pytest.raises(Exception, match="exist"):  # ORT will not overwrite a context model
+        export(dense(matrix(1)), tmp_path / "m.onnx")
+    load(path, dense(), **TRUSTED)
+
+    def fill_the_disk(self, file, root=None):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    kept = path.rename(tmp_path / "kept.onnx")
+    monkeypatch.setattr(archive.ArchiveWriter, "write", fill_the_disk)
+    with pytest.raises(Fail, match=r"m_tvm\.bin: No space left"):
+        export(dense(matrix(1)), tmp_path / "m.onnx")
+    assert files(tmp_path) == ["kept.onnx", "m.onnx", "m_tvm.bin"]
+    load(kept, dense(), **TRUSTED)
+
+
+def test_rebuilding_a_side_file_does_not_disturb_a_session_that_maps_it(tmp_path):
+    path = export(dense(), tmp_path / "m.onnx")
+    session, feeds = load(path, dense(), **TRUSTED), rows()
+    before = session.run(None, feeds)[0]
+    path.unlink()
+    load(export(dense(matrix(1)), tmp_path / "m.onnx"), dense(matrix(1)), **TRUSTED)
+    np.testing.assert_array_equal(session.run(None, feeds)[0], before)
+
+
+@pytest.mark.parametrize("version", range(1, archive.FORMAT_VERSION + 1))
+def test_a_context_of_each_format_still_loads(tmp_path, version):
+    """To add one: `tvm-ep compile` the model `mixed`, saved as mixed.onnx, into a new folder."""
+    folder = shutil.copytree(Path(__file__).parent / "contexts" / f"v{version}", tmp_path / "copy")
+    original = folder / "mixed.onnx"
+    load(folder / "mixed_ctx.onnx", original, rows(3), rows(20), on_cpu=["Binarizer"])

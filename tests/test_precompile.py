@@ -1,0 +1,39 @@
+import onnx
+import pytest
+
+import tvm_ep
+from tests.provider.models import UNSUPPORTED, dense, matrix, mixed
+from tests.provider.test_context import TRUSTED, files, load, used_stored_code
+from tests.support import parse
+from tvm_ep.precompile import compile_models
+
+
+def save(folder, **models):
+    for name, model in models.items():
+        onnx.save(model, folder / f"{name}.onnx")
+    return [folder / f"{name}.onnx" for name in models]
+
+
+@pytest.mark.parametrize("embed", [False, True])
+def test_models_become_context_models_that_share_a_file(tmp_path, embed):
+    written = compile_models(save(tmp_path, a=dense(), b=mixed()), tmp_path / "out", embed=embed)
+    names = ["a_ctx.onnx", "b_ctx.onnx"] + ["a_tvm.bin"] * (not embed)
+    assert [path.name for path in written] == names and files(tmp_path / "out") == sorted(names)
+    assert used_stored_code(load(written[0], dense(), **TRUSTED))
+    assert used_stored_code(load(written[1], mixed(), on_cpu=["Binarizer"], **TRUSTED))
+
+
+def test_a_rebuild_replaces_the_files_but_a_failed_one_changes_nothing(tmp_path):
+    out = tmp_path / "out"
+    compile_models(save(tmp_path, a=dense()), out)
+    compile_models(save(tmp_path, a=dense(matrix(1))), out)
+    declined = parse(f"g (float[n, 8] x) => (float[n, 8] y) {{ y = {UNSUPPORTED}(x) }}")
+    with pytest.raises(tvm_ep.TvmEpError, match=r"no node of .*b\.onnx runs on TVM"):
+        compile_models(save(tmp_path, a=dense(matrix(2)), b=declined), out)
+    assert files(out) == ["a_ctx.onnx", "a_tvm.bin"]
+    load(out / "a_ctx.onnx", dense(matrix(1)), **TRUSTED)
+
+
+def test_two_models_of_one_name_are_refused(tmp_path):
+    with pytest.raises(tvm_ep.OptionError, match=r"both become model_ctx\.onnx"):
+        compile_models(["a/model.onnx", "b/model.onnx"], tmp_path)
