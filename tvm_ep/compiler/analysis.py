@@ -80,7 +80,9 @@ class Analysis:
             tensor, info = self._scope[name], self._declared.get(name)
             code = info.type.tensor_type.elem_type if info else 0
             if code and isinstance(tensor, Tensor) and signature.dtype_of(code) != tensor.dtype:
-                raise UnsupportedError(f"'{name}' would be {tensor.dtype}, and is declared otherwise")
+                raise UnsupportedError(
+                    f"'{name}' would be {tensor.dtype}, and is declared otherwise"
+                )
 
 
 def analyse(model: onnx.ModelProto, exclude: Collection[str] = ()) -> Analysis:

@@ -35,7 +35,9 @@ def symbols_in(tensor: Tensor) -> set[Symbol]:
 class Lowering:
     def __init__(self, model: onnx.ModelProto, graph: Graph, exclude: Collection[str] = ()) -> None:
         self.graph, self.exclude = graph, exclude
-        self.opsets = {entry.domain.removeprefix("ai.onnx"): entry.version for entry in model.opset_import}
+        self.opsets = {
+            entry.domain.removeprefix("ai.onnx"): entry.version for entry in model.opset_import
+        }
         # The symbols that stand for values computed within the graph, and the tensors that hold them.
         self.origins: dict[Symbol, str] = {}
 
@@ -89,7 +91,9 @@ class Lowering:
         """Whether it is known before any kernel has run."""
         return not any(term in self.origins for term in walk(size))
 
-    def _lower_body(self, body: onnx.GraphProto, parent: onnx.NodeProto, outer: Scope) -> list[Tensor]:
+    def _lower_body(
+        self, body: onnx.GraphProto, parent: onnx.NodeProto, outer: Scope
+    ) -> list[Tensor]:
         scope: Scope = ChainMap({}, outer)
         known = set(self.origins)
         try:
@@ -115,7 +119,10 @@ def find(scope: Scope, name: str) -> Tensor:
 
 def _constant(initializer: onnx.TensorProto) -> Tensor:
     dtype, shape = signature.dtype_of(initializer.data_type), tuple(initializer.dims)
-    stored = {field.name for field, _ in initializer.ListFields()} - {"data_location", "external_data"}
+    stored = {field.name for field, _ in initializer.ListFields()} - {
+        "data_location",
+        "external_data",
+    }
     if 0 in shape:
         return constant(np.zeros(shape, dtype))
     if any(name.endswith("_data") for name in stored):
@@ -163,7 +170,9 @@ def _lower_whole(model: onnx.ModelProto, graph: Graph, reader: signature.Reader)
         except MismatchError as error:
             raise InvalidInputError(f"{where}: {error}") from None
         except Exception as error:
-            raise CompileError(f"{where}: {error}; the option exclude_ops leaves it to ORT") from error
+            raise CompileError(
+                f"{where}: {error}; the option exclude_ops leaves it to ORT"
+            ) from error
     written = {tensor for step in graph.steps if not step.branch for tensor in step.writes}
     for info in model.graph.output:
         tensor = find(scope, info.name)

@@ -29,13 +29,20 @@ _SIGNED = "signed"
 
 def dtype_of(code: int) -> str:
     if code not in _DTYPES:
-        raise UnsupportedError(f"the type {onnx.TensorProto.DataType.Name(code).lower()} is not supported")
+        raise UnsupportedError(
+            f"the type {onnx.TensorProto.DataType.Name(code).lower()} is not supported"
+        )
     return _DTYPES[code]
 
 
 def may_hold_sizes(tensor: Tensor) -> bool:
     size = tensor.size
-    return tensor.dtype in SIZE_TYPES and tensor.is_static and isinstance(size, int) and size <= _MOST_VALUES
+    return (
+        tensor.dtype in SIZE_TYPES
+        and tensor.is_static
+        and isinstance(size, int)
+        and size <= _MOST_VALUES
+    )
 
 
 class Reader:

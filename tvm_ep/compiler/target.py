@@ -91,7 +91,9 @@ def _parse(text: str) -> dict[str, Any]:
         raise OptionError(f"target '{text}' cannot be read; give a CPU, {_EXAMPLES}") from error
     unknown = set(fields) - {"kind", "keys", "mcpu", "mtriple", "mattr", "num-cores"}
     if unknown or fields.get("kind", "llvm") != "llvm":
-        raise OptionError(f"target '{text}': only kind 'llvm' with mcpu, mtriple and mattr is known")
+        raise OptionError(
+            f"target '{text}': only kind 'llvm' with mcpu, mtriple and mattr is known"
+        )
     return fields
 
 
@@ -120,10 +122,45 @@ def _cpus(architecture: str) -> frozenset[str]:
 
 
 _32_BIT_CPUS = frozenset(
-    "athlon athlon-4 athlon-mp athlon-tbird athlon-xp c3 c3-2 geode i386 i486 i586 i686 k6 k6-2 "
-    "k6-3 lakemont pentium pentium-m pentium-mmx pentium2 pentium3 pentium3m pentium4 pentium4m "
-    "pentiumpro pentium_4 pentium_4_sse3 pentium_ii pentium_iii pentium_iii_no_xmm_regs pentium_m "
-    "pentium_mmx pentium_pro prescott winchip-c6 winchip2 yonah".split()
+    [
+        "athlon",
+        "athlon-4",
+        "athlon-mp",
+        "athlon-tbird",
+        "athlon-xp",
+        "c3",
+        "c3-2",
+        "geode",
+        "i386",
+        "i486",
+        "i586",
+        "i686",
+        "k6",
+        "k6-2",
+        "k6-3",
+        "lakemont",
+        "pentium",
+        "pentium-m",
+        "pentium-mmx",
+        "pentium2",
+        "pentium3",
+        "pentium3m",
+        "pentium4",
+        "pentium4m",
+        "pentiumpro",
+        "pentium_4",
+        "pentium_4_sse3",
+        "pentium_ii",
+        "pentium_iii",
+        "pentium_iii_no_xmm_regs",
+        "pentium_m",
+        "pentium_mmx",
+        "pentium_pro",
+        "prescott",
+        "winchip-c6",
+        "winchip2",
+        "yonah",
+    ]
 )
 
 

@@ -124,7 +124,9 @@ class Code(Values):
             width //= 2
         return Lane(width) if width > 1 else 0
 
-    def vectors(self, extent: Size, lane: Size | None = None, split: bool = False) -> Iterator[Size]:
+    def vectors(
+        self, extent: Size, lane: Size | None = None, split: bool = False
+    ) -> Iterator[Size]:
         """Covers a range. The loop's body is emitted for the whole vectors and for a masked rest.
 
         With `split`, the range is shared between the tasks.
@@ -171,9 +173,21 @@ class Code(Values):
 
     def variable(self, initial: Expr, lane: Size = 0) -> Expr:
         """A register, which is a vector if its value or `lane` is."""
-        handle, width = object(), width_of(initial, lane)
-        self.bound[handle] = self.function.keep(self._now(initial, width))
-        return node("register", initial.dtype, handle, lane_of(initial, lane))
+        return self.variables([initial], lane)[0]
+
+    def variables(self, values: Sequence[Expr], lane: Size = 0) -> list[Expr]:
+        """Several at once, so that what they share is computed once."""
+        self.next_statement()
+        return [
+            self._register(
+                self.function.keep(self.value(value, width_of(value, lane))), value, lane
+            )
+            for value in values
+        ]
+
+    def _register(self, variable: Tir, like: Expr, lane: Size) -> Expr:
+        self.bound[handle := object()] = variable
+        return node("register", like.dtype, handle, lane_of(like, lane))
 
     def assign(self, variable: Expr, value: Expr) -> None:
         register, mask = self.bound[variable.args[0]], self.masks.get(lane_of(variable))
@@ -182,10 +196,8 @@ class Code(Values):
 
     def across(self, kind: str, vector: Expr) -> Expr:
         """The reduction of a vector's lanes."""
-        self.next_statement()
-        handle = object()
-        self.bound[handle] = self._across(kind, self.value(vector), width_of(vector))
-        return node("register", vector.dtype, handle, None)
+        total = self._across(kind, self._now(vector), width_of(vector))
+        return self._register(total, identity_of(kind, vector.dtype), 0)
 
     def _across(self, kind: str, vector: Tir, width: int) -> Tir:
         while width > 1:
@@ -220,14 +232,15 @@ class Code(Values):
         lane = self.lane(last.extent, CHAINS * self.lanes) if along else 0
         width = width_of(outer_lane, lane)
         total = self.function.keep(self.value(identity_of(kind, value.dtype), width))
-        self.bound[handle := object()] = total
-        so_far = node("register", value.dtype, handle, lane_of(outer_lane, lane))
+        so_far = self._register(total, value, lane)
         with contextlib.ExitStack() as loops:
             index = {axis: loops.enter_context(self.loop(axis.extent)) for axis in axes[:-1]}
             for position in self.vectors(last.extent, lane):
                 item = substitute(body, index | {last: position})
                 is_dot = kind == "add" and item.op == "mul"
-                self.assign(so_far, fma(*item.args, so_far) if is_dot else apply(kind, so_far, item))
+                self.assign(
+                    so_far, fma(*item.args, so_far) if is_dot else apply(kind, so_far, item)
+                )
         return self._across(kind, total, width_of(lane))
 
     # Memory

@@ -68,11 +68,15 @@ class Frame:
         dims = [size for output in graph.outputs for size in output.shape]
         self.table: list[Size] = [0] * Slot.OUTPUT_DIMS + dims
         self._slots: dict[Size, int] = {}
-        self.launches = [self._launch(each, library.kernels[each.instance.symbol]) for each in steps]
+        self.launches = [
+            self._launch(each, library.kernels[each.instance.symbol]) for each in steps
+        ]
         self.calls = tuple(map(self._describe, steps, self.launches))
         # A launch gathers its kernel's arguments after everything else.
         self.arguments_slot = len(self.table)
-        self.table_size = len(self.table) + max((len(x.arguments) for x in self.launches), default=0)
+        self.table_size = len(self.table) + max(
+            (len(x.arguments) for x in self.launches), default=0
+        )
 
     def _parameter(self, tensor: Tensor) -> int | None:
         return self._parameters.get(tensor.recipe if tensor.is_weight else tensor)

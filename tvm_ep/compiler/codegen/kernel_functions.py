@@ -97,7 +97,9 @@ def emit_kernel(instance: Instance, target: Target) -> Source:
     arguments = Pointer(address, "int64")
     for number, symbol in enumerate(instance.arguments, _SCRATCH_ARGUMENTS):
         code.bind(symbol, arguments[number])
-    code.scratch_address = code.index(code.integer(arguments[0]) + code.task * code.integer(arguments[1]))
+    code.scratch_address = code.index(
+        code.integer(arguments[0]) + code.task * code.integer(arguments[1])
+    )
     instance.kernel.emit(code)
     return Source(instance.symbol, code.finish(instance.symbol), code.routines, code.scratch_bytes)
 

@@ -66,7 +66,9 @@ class Library:
                 compiled = _Compiled(code, source.routines, source.scratch_bytes)
             self._functions[symbol] = compiled
             for routine, arity in compiled.routines.items():
-                self._add(symbol_for(repr(routine)), partial(emit_routine, routine, arity, self.target))
+                self._add(
+                    symbol_for(repr(routine)), partial(emit_routine, routine, arity, self.target)
+                )
         return self._functions[symbol]
 
     def link(self, progress: Callable[[int, int], None]) -> bytes:
@@ -125,7 +127,11 @@ def _link(objects: Sequence[Path], library: Path, target: Target) -> bytes:
     listing.write_text("\n".join(path.name for path in objects))
     flags = ["-shared", "-s", "-Wl,-Bsymbolic", "-Wl,-z,noexecstack", "-o", library.name]
     command = [*linker(target), *flags, f"@{listing.name}", "-lm"]
-    result = subprocess.run(command, cwd=library.parent, capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        command, cwd=library.parent, capture_output=True, text=True, check=False
+    )
     if result.returncode:
-        raise CompileError(f"the C toolchain ({command[0]}) could not link: {result.stderr[-2000:]}")
+        raise CompileError(
+            f"the C toolchain ({command[0]}) could not link: {result.stderr[-2000:]}"
+        )
     return library.read_bytes()

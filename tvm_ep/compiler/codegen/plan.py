@@ -13,7 +13,6 @@ from tvm_ep.compiler.ir.sizes import Size, Symbol, maximum, minimum, round_up, t
 from tvm_ep.compiler.target import Target
 from tvm_ep.runtime.program import ALIGNMENT, Fault, Slot
 
-
 _UNOBTAINABLE = 1 << 62  # bytes: where the arena stops growing, short of overflow
 
 

@@ -25,7 +25,9 @@ def generate(
             main = () if on_vm else graph_executor.emit_main(frame, symbol, target)
             library.add_glue([emit_plan(frame, symbol, target), *main])
         builtins = virtual_machine.emit_builtins(target) if on_vm else ()
-        library.add_glue([*emit_launcher(list(library.kernels), target, settings.profile), *builtins])
+        library.add_glue(
+            [*emit_launcher(list(library.kernels), target, settings.profile), *builtins]
+        )
         bytecode = virtual_machine.compile_bytecode(frames) if on_vm else b""
         code = library.link(progress)
     entries = tuple(_entry(symbol, frame) for symbol, frame in frames.items())

@@ -77,7 +77,9 @@ class Values:
     def _polynomial(self, size: Polynomial) -> Tir:
         def combine(make: Any, items: list[Tir]) -> Tir:
             items.sort(key=lambda item: operations.type_of(item)[1])  # scalars first
-            return functools.reduce(lambda a, b: make(spread(a, operations.type_of(b)[1]), b), items)
+            return functools.reduce(
+                lambda a, b: make(spread(a, operations.type_of(b)[1]), b), items
+            )
 
         products = [
             combine(tirx.Mul, [*map(self.size, atoms)] + [constant(c)] * (c != 1 or not atoms))
@@ -156,7 +158,9 @@ class Values:
         self.function.assign(result, constant(0, value.dtype, lanes))
         for mask, side in ((flag, then), (tirx.Not(flag), otherwise)):
             # With some lane active, the tensors that this side reads are not empty.
-            is_taken = operations.intrinsic("vector.reduce.or", "bool", self._within_mask(lane, mask))
+            is_taken = operations.intrinsic(
+                "vector.reduce.or", "bool", self._within_mask(lane, mask)
+            )
             skip = contextlib.nullcontext() if side.op == "const" else self.function.when(is_taken)
             with skip, self.masked(lane, mask):
                 self.function.assign(result, tirx.Select(mask, self.value(side, lanes), result))
@@ -185,7 +189,9 @@ class Values:
         if lane and mask is not None and stride(offset, lane) == 1:
             start = self.raw_pointer(substitute(address_of(read), {lane: 0}))
             zeros = constant(0, stored, lanes)
-            loaded = operations.intrinsic("masked.load", vector_type(stored, lanes), start, mask, zeros)
+            loaded = operations.intrinsic(
+                "masked.load", vector_type(stored, lanes), start, mask, zeros
+            )
         else:
             index = self._index(offset, lane)
             if mask is not None:

@@ -67,7 +67,9 @@ def _function(name: str, frame: Frame) -> relax.Function:
             if isinstance(value, Argument):
                 base = value.parameter
                 result.append(tirx.IntImm("int64", 0) if base is None else tensors[base])
-            result.append(tirx.IntImm("int64", value.slot if isinstance(value, Argument) else value))
+            result.append(
+                tirx.IntImm("int64", value.slot if isinstance(value, Argument) else value)
+            )
         return result
 
     def sequence(steps: Sequence[Launch], depth: int) -> relax.SeqExpr:

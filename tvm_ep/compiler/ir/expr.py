@@ -26,7 +26,7 @@ class Expr(Term):
     const(value)                     index(size), negative(size)
     load(tensor, *indices)           read(memory, offset), which a load becomes once laid out
     reduce(kind, body, *axes)        guarded(condition, value, otherwise), which is lazy
-    hole(), which a kernel fills     register(handle), made during code generation
+    hole(name), which a kernel fills     register(handle), made during code generation
     """
 
     def __init__(self, op: str, dtype: str, args: tuple[Any, ...]) -> None:
@@ -150,9 +150,9 @@ def as_index(value: Expr) -> Size:
     return interned(("computed", value), lambda: Computed((value,)))
 
 
-def hole(dtype: str) -> Expr:
-    """Stands for a kernel's raw result in the expression that finishes it."""
-    return node("hole", dtype)
+def hole(dtype: str, name: str = "") -> Expr:
+    """Stands for a kernel's raw result, or for one of several, in an expression that uses it."""
+    return node("hole", dtype, name)
 
 
 def _alike(values: Sequence[Value]) -> list[Expr]:
@@ -225,9 +225,9 @@ def reductions(value: Any) -> list[Expr]:
     return [term for term in walk(value) if isinstance(term, Expr) and term.op == "reduce"]
 
 
-def fill(value: Expr, result: Expr) -> Expr:
+def fill(value: Expr, result: Expr, name: str = "") -> Expr:
     """Puts a kernel's raw result in the place of the hole."""
-    gap = hole(result.dtype)
+    gap = hole(result.dtype, name)
     return rewrite(value, lambda term, _: result if term is gap else None)
 
 

@@ -36,6 +36,7 @@ class Tensor:
         self.order: tuple[int, ...] | None = None  # its axes in memory, outermost first
         self.content: Array | None = None  # its elements as numbers or sizes, if small and known
         self.recipe: Recipe | None = None  # how to make it at load, if only weights go into it
+        self.dequantised_from: tuple[Tensor, Tensor, Tensor] | None = None  # codes, scale, zero
         self.is_weight = False  # whether it is made that way, and no step writes it
         if isinstance(self.size, int) and self.size > MOST_ELEMENTS:
             raise UnsupportedError(f"a tensor of {self.size} elements is too large")

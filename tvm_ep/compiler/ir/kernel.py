@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, ClassVar
 
 from tvm_ep.compiler.ir.expr import Expr
 from tvm_ep.compiler.ir.sizes import Axis, Size
+from tvm_ep.compiler.ir.term import Term, parts
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.codegen.code import Code
+    from tvm_ep.compiler.ir.graph import Tensor
     from tvm_ep.compiler.target import Target
 
 
@@ -46,6 +48,17 @@ class Kernel:
     def nest(self) -> tuple[Axis, ...]:
         """The axes of `store`, in the order in which it would like them in memory."""
         raise NotImplementedError
+
+    @property
+    def by_pointer(self) -> list[Tensor]:
+        """The tensors of all its rows, however deep in its fields."""
+
+        def search(item: object) -> list[Tensor]:
+            if isinstance(item, Row):
+                return [item.element.args[0]]
+            return [] if isinstance(item, Term) else [t for x in parts(item) for t in search(x)]
+
+        return search(self)
 
     @property
     def rows(self) -> dict[str, Row]:

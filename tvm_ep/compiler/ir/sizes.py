@@ -245,7 +245,7 @@ def _split(a: Size, divisor: int) -> tuple[Size, Size]:
 def _divide_by_constant(a: Sym, divisor: int) -> Size:
     quotient, rest = _split(a, divisor)
     low, high = bounds(rest)
-    if isinstance(rest, int) or (0 <= low and high < divisor):
+    if isinstance(rest, int) or (low >= 0 and high < divisor):
         return quotient
     for factor in sorted({math.gcd(c, divisor) for m, c in rest.terms.items() if m} - {1}):
         coarse, fine = _split(rest, factor)
@@ -316,6 +316,8 @@ def unravel(flat: Size, shape: Sequence[Size]) -> Shape:
 
 def typical(size: Size) -> int:
     """The value that a size would have if every unknown had the typical size."""
-    value = rewrite(size, lambda term, _: None if isinstance(term, Polynomial | Call) else TYPICAL_SIZE)
+    value = rewrite(
+        size, lambda term, _: None if isinstance(term, Polynomial | Call) else TYPICAL_SIZE
+    )
     assert isinstance(value, int)
     return value

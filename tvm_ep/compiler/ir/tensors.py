@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ep.compiler.ir.expr import Expr, Value, below, const, guarded, inside, lift, where
+from tvm_ep.compiler.ir.expr import Expr, Value, below, const, guarded, inside, lift, reduce, where
 from tvm_ep.compiler.ir.folding import fold
 from tvm_ep.compiler.ir.graph import Tensor, current, sizes, weight
 from tvm_ep.compiler.ir.sizes import Axis, Shape, Size, Sym, product, ravel, unravel
@@ -179,12 +179,35 @@ def pad_end(x: Tensor, shape: Sequence[Size]) -> Tensor:
 
 
 def crop(x: Tensor, axis: int, start: Size, length: Size) -> Tensor:
+    if start == 0 and length == x.shape[axis]:
+        return x
+
     def element(*index: Size) -> Expr:
         return x[replaced(index, axis, index[axis] + start)]
 
     result = compute(replaced(x.shape, axis, length), element)
     starts = replaced([0] * x.rank, axis, start)
     return derived(result, "slice", x, argument=starts) if isinstance(start, int) else result
+
+
+def reduced(
+    kind: str, x: Tensor, axes: Sequence[int], term: Callable[[Expr], Expr] = lambda x: x
+) -> Tensor:
+    """The reduction of `term` of each element. The axes stay, with size 1."""
+    axes = sorted(set(axes))
+
+    def element(*index: Size) -> Expr:
+        def body(*inner: Size) -> Expr:
+            moving = dict(zip(axes, inner, strict=True))
+            return term(x[[moving.get(axis, i) for axis, i in enumerate(index)]])
+
+        return reduce(kind, [x.shape[axis] for axis in axes], body)
+
+    return compute([1 if axis in axes else n for axis, n in enumerate(x.shape)], element)
+
+
+def summed(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return derived(reduced("add", x, axes), "sum", x, argument=axes)
 
 
 def replaced(values: Sequence[Size], axis: int, *new: Size) -> Shape:
@@ -200,4 +223,6 @@ def check(x: Tensor, is_bad: Callable[[Expr], Expr], complaint: str) -> None:
     if known is None or any(flag != 0 for flag in known.flat):
         graph.faults.append(Fault(f"{graph.sizes.node}: {complaint}"))
         value = x[index].astype("int64")
-        graph.add(Check(graph.status[int(Slot.FAULT)], value, bad, axes_in(index), len(graph.faults)))
+        graph.add(
+            Check(graph.status[int(Slot.FAULT)], value, bad, axes_in(index), len(graph.faults))
+        )

@@ -102,7 +102,9 @@ class Attention(Kernel):
                 rows = code.index(minimum(block, self.query.extent - first))
                 with code.loop(rows) as i:
                     at = here | {self.query: first + i, self.depth: 0}
-                    code.store(query_rows[i], lift(substitute(address_of(self.queries.element), at)))
+                    code.store(
+                        query_rows[i], lift(substitute(address_of(self.queries.element), at))
+                    )
                 key_tile.multiply_panels(code, query_rows, rows, depth, keys, length, scores, pitch)
                 with code.loop(rows) as i:
                     at = here | {self.query: first + i}

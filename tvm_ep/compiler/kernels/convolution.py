@@ -40,7 +40,9 @@ def _direct(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Ten
     image, *outputs = unravel(row, places)
     at = sources(windows, outputs, unravel(tap, kernel))
     by_group = reshape(w, (groups, column.extent, channels, tap.extent))
-    matrices = reshape(transpose(by_group, (0, 3, 2, 1)), (groups, tap.extent * channels, column.extent))
+    matrices = reshape(
+        transpose(by_group, (0, 3, 2, 1)), (groups, tap.extent * channels, column.extent)
+    )
     y = Tensor((places[0], filters, *places[1:]), "int32" if w.dtype == "int8" else x.dtype)
     store = y[(image, group * column.extent + column, *outputs)]
     left = Row(x[(image, group * channels + depth, *at)], depth)
@@ -102,7 +104,9 @@ def convolve_transposed(x: Tensor, w: Tensor, windows: Sequence[Window], groups:
     group, *phase = unravel(batch, (groups, *phases))
     image, *blocks = unravel(row, places)
     outputs, at, present, wanted = [], [], TRUE, TRUE
-    for each, count, own, block, step in zip(windows, phases, phase, blocks, unravel(tap, kernel), strict=True):
+    for each, count, own, block, step in zip(
+        windows, phases, phase, blocks, unravel(tap, kernel), strict=True
+    ):
         outputs.append(block * count + (own - each.before) % count)
         distance = outputs[-1] + each.before - (step * count + own) * each.dilation
         at.append(distance // each.stride)
@@ -121,7 +125,11 @@ def convolve_transposed(x: Tensor, w: Tensor, windows: Sequence[Window], groups:
 
 def _by_phase(w: Tensor, groups: int, phases: Sequence[int], kernel: Sequence[Size]) -> Tensor:
     """As [group and phase, tap and channel, filter]."""
-    channels, filters, pairs = w.shape[0] // groups, w.shape[1], list(zip(kernel, phases, strict=True))
+    channels, filters, pairs = (
+        w.shape[0] // groups,
+        w.shape[1],
+        list(zip(kernel, phases, strict=True)),
+    )
     padded = pad_end(w, (*w.shape[:2], *(taps * count for taps, count in pairs)))
     split = reshape(padded, (groups, channels, filters, *(size for pair in pairs for size in pair)))
     ordered = transpose(split, (0, *range(4, split.rank, 2), *range(3, split.rank, 2), 1, 2))

@@ -12,7 +12,6 @@ from tvm_ep.compiler.ir.expr import (
     Expr,
     Pointer,
     address_of,
-    below,
     const,
     fill,
     guarded,
@@ -109,7 +108,11 @@ class Gemm(Kernel):
         enough = ceildiv(code.tasks, self.batch.extent * panels) if columns != 0 else 1
         blocks = round_up(maximum(ceildiv(rows, block), 1), code.index(maximum(enough, 1)))
         height = code.index(minimum(round_up(ceildiv(rows, blocks), tile.height), block))
-        with code.shared((self.batch.extent, ceildiv(rows, height)), panels) as (outer, start, count):
+        with code.shared((self.batch.extent, ceildiv(rows, height)), panels) as (
+            outer,
+            start,
+            count,
+        ):
             batch, first = outer[0], outer[1] * height
             length = code.index(minimum(height, rows - first))
             with code.loop(length) as i, code.loop(self.tap.extent) as tap:
@@ -126,7 +129,9 @@ class Gemm(Kernel):
                     with code.when(substitute(self.wanted, at)):
                         for j in code.vectors(width):
                             offset = 0 if panels == 1 else panel * tile.width
-                            finish(code, self, at | {self.column: offset + j}, sums[i * tile.width + j])
+                            finish(
+                                code, self, at | {self.column: offset + j}, sums[i * tile.width + j]
+                            )
 
     def _zeros(self, code: Code) -> Size:
         if self.present is TRUE:
@@ -137,7 +142,14 @@ class Gemm(Kernel):
         return zeros.address
 
     def _multiply(
-        self, code: Code, tile: Tile, table: Pointer, rows: Size, weights: Size, panel: Size, sums: Pointer
+        self,
+        code: Code,
+        tile: Tile,
+        table: Pointer,
+        rows: Size,
+        weights: Size,
+        panel: Size,
+        sums: Pointer,
     ) -> None:
         """Takes a panel in parts: several short taps at once, or a long one in pieces."""
         taps, steps = self.tap.extent, self.depth.extent // tile.group

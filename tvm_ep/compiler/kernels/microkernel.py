@@ -115,12 +115,16 @@ class Tile:
         """By a whole matrix of `columns` columns. A row of `sums` has room for whole panels."""
         with code.loop(ceildiv(columns, self.width)) as panel:
             start = panels.address + panel * steps * self.step_bytes
-            self.multiply(code, table, rows, steps, start, sums + panel * self.width, sums_stride=stride)
+            self.multiply(
+                code, table, rows, steps, start, sums + panel * self.width, sums_stride=stride
+            )
 
     def emit(self, code: Code, rows: Size, *operands: Size) -> None:
         tiles = code.index(rows // self.height)
         # Spread over all the tiles, the prefetches cover as much as this call reads.
-        pace = code.index(minimum(_CACHE_LINE, ceildiv(self.step_bytes, ceildiv(rows, self.height))))
+        pace = code.index(
+            minimum(_CACHE_LINE, ceildiv(self.step_bytes, ceildiv(rows, self.height)))
+        )
         with code.loop(tiles) as tile:
             self._tile(code, self.height, tile, pace, *operands)
         for height in range(1, self.height):
@@ -129,7 +133,9 @@ class Tile:
                 self._tile(code, height, tiles, pace, *operands)
 
     def _tile(self, code: Code, height: int, tile: Size, pace: Size, *operands: Size) -> None:
-        table, table_stride, skip_bytes, taps, steps, panel, sums, stride, accumulate, ahead = operands
+        table, table_stride, skip_bytes, taps, steps, panel, sums, stride, accumulate, ahead = (
+            operands
+        )
         word = self.dtype if self.group > 1 else self.panel_dtype
         lane, first = code.lane(self.lanes, self.lanes), tile * self.height
         out = Pointer(sums, self.dtype) + first * stride
@@ -138,7 +144,9 @@ class Tile:
             for i in range(height)
         ]
         totals = [[code.variable(const(0, self.dtype), lane) for _ in row] for row in places]
-        pairs = [pair for both in zip(places, totals, strict=True) for pair in zip(*both, strict=True)]
+        pairs = [
+            pair for both in zip(places, totals, strict=True) for pair in zip(*both, strict=True)
+        ]
         with code.when(below(0, accumulate)):
             for place, total in pairs:
                 code.assign(total, place)
@@ -150,7 +158,9 @@ class Tile:
             with code.loop(steps) as step:
                 code.prefetch(coming + step * pace)
                 columns = [
-                    code.variable(right[step * self.width + v * self.lanes + lane].astype(self.dtype))
+                    code.variable(
+                        right[step * self.width + v * self.lanes + lane].astype(self.dtype)
+                    )
                     for v in range(self.vectors)
                 ]
                 for start, row in zip(starts, totals, strict=True):

@@ -44,7 +44,9 @@ class Softmax(Kernel):
         start, count = code.share(self.row.extent)
         with code.loop(count, start) as row:
             score = substitute(self.score, {self.row: row})
-            scale = exponentiate(code, powers, length, lambda j: substitute(score, {self.column: j}))
+            scale = exponentiate(
+                code, powers, length, lambda j: substitute(score, {self.column: j})
+            )
             for j in code.vectors(length):
                 finish(code, self, {self.row: row, self.column: j}, powers[j] * scale)
 

@@ -51,7 +51,9 @@ class TopK(Kernel):
         start, count = code.share(self.row.extent)
         with code.loop(count, start) as row:
             with code.loop(self.column.extent) as column:
-                candidate = code.variable(substitute(self.value, {self.row: row, self.column: column}))
+                candidate = code.variable(
+                    substitute(self.value, {self.row: row, self.column: column})
+                )
                 free = code.variable(lift(minimum(column, k)))
                 at = as_index(free)
                 moves_up = self._beats(candidate, values[at - 1])

@@ -73,6 +73,8 @@ def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -
 
     def element(*index: Size) -> Expr:
         hot = indices[replaced(index, axis)].astype("int64")
-        return where(hot.equals(index[axis]) | hot.equals(index[axis] - classes), values[1], values[0])
+        return where(
+            hot.equals(index[axis]) | hot.equals(index[axis] - classes), values[1], values[0]
+        )
 
     return compute((*indices.shape[:axis], classes, *indices.shape[axis:]), element)

@@ -24,11 +24,23 @@ def _folded(op: str) -> Callable[..., Expr]:
     return lambda *values: functools.reduce(_named(op), values)
 
 
-for _name in "Exp Log Tanh Sigmoid Erf Sqrt Floor Ceil Round Sin Cos".split():
+for _name in [
+    "Exp",
+    "Log",
+    "Tanh",
+    "Sigmoid",
+    "Erf",
+    "Sqrt",
+    "Floor",
+    "Ceil",
+    "Round",
+    "Sin",
+    "Cos",
+]:
     elementwise(_name)(_named(_name.lower()))
-for _name in "Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh".split():
+for _name in ["Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"]:
     elementwise(_name)(_named(_name.lower()))
-for _name in "And Or Xor Not".split():
+for _name in ["And", "Or", "Xor", "Not"]:
     elementwise(_name, ("bool",))(_named(_name.lower()))
     elementwise(f"Bitwise{_name}", INTEGERS)(_named(_name.lower()))
 for _name in ("Add", "Sub", "Mul"):
@@ -127,9 +139,16 @@ def identity(x: Tensor) -> Tensor:
 
 @moves("Dropout")
 def dropout(
-    x: Tensor, ratio: object = None, training_mode: Tensor | None = None, *, seed: int = 0, opset: int
+    x: Tensor,
+    ratio: object = None,
+    training_mode: Tensor | None = None,
+    *,
+    seed: int = 0,
+    opset: int,
 ) -> list[Tensor]:
-    is_off = training_mode is None or (training_mode.content is not None and training_mode.content.item() == 0)
+    is_off = training_mode is None or (
+        training_mode.content is not None and training_mode.content.item() == 0
+    )
     supported_if(is_off, "it may be in training mode")
     return [x, pointwise(lambda _: const(1, "bool"), x)] if opset >= 12 else [x]
 

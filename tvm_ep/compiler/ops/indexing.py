@@ -24,7 +24,11 @@ Lookup = Callable[[Sequence[Size]], Size]
 
 def checked(indices: Tensor, size: Size) -> Lookup:
     """Reads indices into an axis of that size. Negative ones count from its end."""
-    if indices.size == 1 and indices.content is not None and isinstance(indices.content.item(), int):
+    if (
+        indices.size == 1
+        and indices.content is not None
+        and isinstance(indices.content.item(), int)
+    ):
         known: int = indices.content.item()
         sizes().require(size, max(known + 1, -known), f"index {known} is out of range")
         return lambda _: known if known >= 0 else known + size
@@ -54,7 +58,9 @@ def _along(x: Tensor, indices: Tensor, axis: int) -> Callable[[Shape], Shape]:
     axis = axis_of(axis, x.rank)
     expect(indices.rank == x.rank, "the ranks of the data and the indices differ")
     for other in set(range(x.rank)) - {axis}:
-        sizes().require(x.shape[other], indices.shape[other], "the indices are larger than the data")
+        sizes().require(
+            x.shape[other], indices.shape[other], "the indices are larger than the data"
+        )
     lookup = checked(indices, x.shape[axis])
     return lambda index: replaced(index, axis, lookup(index))
 
@@ -125,7 +131,9 @@ def checked_lengths(lengths: Tensor, batch: Size, steps: Size) -> Callable[[Size
 
 
 @moves("ReverseSequence")
-def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+def reverse_sequence(
+    x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
     length_of = checked_lengths(lengths, x.shape[batch_axis], x.shape[time_axis])
 
     def element(*index: Size) -> Expr:
@@ -138,7 +146,12 @@ def reverse_sequence(x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_ax
 
 @moves("TensorScatter")
 def tensor_scatter(
-    past: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
+    past: Tensor,
+    update: Tensor,
+    starts: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
 ) -> Tensor:
     axis = axis_of(axis, past.rank)
     room, count = past.shape[axis], update.shape[axis]

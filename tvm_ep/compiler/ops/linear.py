@@ -10,13 +10,14 @@ from tvm_ep.compiler.ir.tensors import (
     compute,
     filled,
     move_axis,
+    reduced,
     reshape,
     stretched,
     transpose,
 )
 from tvm_ep.compiler.kernels.gemm import matmul
+from tvm_ep.compiler.kernels.integer import codes_of, integer_matmul, rescaled
 from tvm_ep.compiler.ops.operands import expect, expect_shape
-from tvm_ep.compiler.ops.reduction import reduced
 from tvm_ep.compiler.ops.registry import lowers
 from tvm_ep.compiler.signature import FLOATS
 
@@ -40,6 +41,9 @@ def without_added_axes(y: Tensor, a: Tensor, b: Tensor) -> Tensor:
 @lowers("MatMul", dtypes=_MULTIPLIED)
 def mat_mul(a: Tensor, b: Tensor) -> Tensor:
     left, right = as_matrices(a, b)
+    if codes := codes_of(left, right, 1):
+        (a, a_scale, a_zero), (b, b_scale, b_zero) = codes
+        return rescaled(integer_matmul(a, b, a_zero, b_zero), a_scale, b_scale)
     return without_added_axes(matmul(at_load(left), right), a, b)
 
 
@@ -51,8 +55,8 @@ def gemm(
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
-    transA: int = 0,  # noqa: N803
-    transB: int = 0,  # noqa: N803
+    transA: int = 0,
+    transB: int = 0,
 ) -> Tensor:
     def scaled(x: Tensor, factor: float) -> Tensor:
         return x if factor == 1 else arithmetic("mul", x, filled(factor, x.dtype))
@@ -77,10 +81,14 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
     for x, labels in zip(operands, terms, strict=True):
         for label, size in zip(labels, x.shape, strict=True):
             (extents[label],) = sizes().broadcast([extents.get(label, 1)], [size])
-    result, *others = (_distinct(x, labels, extents) for x, labels in zip(operands, terms, strict=True))
+    result, *others = (
+        _distinct(x, labels, extents) for x, labels in zip(operands, terms, strict=True)
+    )
     for number, other in enumerate(others):
         needed = wanted + "".join(labels for _, labels in others[number + 1 :])
-        result = _contract(_summed(result, needed + other[1]), _summed(other, needed + result[1]), needed)
+        result = _contract(
+            _summed(result, needed + other[1]), _summed(other, needed + result[1]), needed
+        )
     x, labels = _summed(result, wanted)
     return transpose(x, [labels.index(label) for label in wanted])
 
@@ -125,6 +133,8 @@ def _contract(left: Labelled, right: Labelled, needed: str) -> Labelled:
         ordered = transpose(x, [labels.index(label) for group in groups for label in group])
         return reshape(ordered, [product(extents[label] for label in group) for group in groups])
 
-    y = matmul(grouped(a, a_labels, batch, rows, inner), grouped(b, b_labels, batch, inner, columns))
+    y = matmul(
+        grouped(a, a_labels, batch, rows, inner), grouped(b, b_labels, batch, inner, columns)
+    )
     labels = "".join(batch + rows + columns)
     return reshape(y, [extents[label] for label in labels]), labels

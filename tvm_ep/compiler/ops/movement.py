@@ -124,7 +124,12 @@ def concat(*pieces: Tensor, axis: int) -> Tensor:
 
 @moves("Split")
 def split_(
-    x: Tensor, split: Ints | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: Sequence[bool]
+    x: Tensor,
+    split: Ints | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int = 0,
+    outputs: Sequence[bool],
 ) -> list[Tensor]:
     axis, count = axis_of(axis, x.rank), len(outputs)
     size = x.shape[axis]
@@ -147,7 +152,9 @@ def slice_(
     begins, stops = as_sizes(starts, "list of starts"), as_sizes(ends, "list of ends")
     chosen = range(len(begins)) if axes is None else as_axes(axes, x.rank)
     strides = [1] * len(begins) if steps is None else as_ints(steps, "list of steps")
-    expect(len(begins) == len(stops) == len(set(chosen)) == len(strides) <= x.rank, "its lists differ")
+    expect(
+        len(begins) == len(stops) == len(set(chosen)) == len(strides) <= x.rank, "its lists differ"
+    )
     shape = list(x.shape)
     lines: list[tuple[Size, int]] = [(0, 1)] * x.rank
     for axis, begin, stop, step in zip(chosen, begins, stops, strides, strict=True):
@@ -244,7 +251,9 @@ def _quotient(size: Size, divisor: int, what: str) -> Size:
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     n, depth, height, width = x.shape
     c, b = _quotient(depth, blocksize**2, "the channels"), blocksize
-    split, order = ((b, b, c), (0, 3, 4, 1, 5, 2)) if mode == "DCR" else ((c, b, b), (0, 1, 4, 2, 5, 3))
+    split, order = (
+        ((b, b, c), (0, 3, 4, 1, 5, 2)) if mode == "DCR" else ((c, b, b), (0, 1, 4, 2, 5, 3))
+    )
     moved = tensors.transpose(tensors.reshape(x, (n, *split, height, width)), order)
     return tensors.reshape(moved, (n, c, height * b, width * b))
 

@@ -13,12 +13,13 @@ from tvm_ep.compiler.ir.tensors import (
     derived,
     filled,
     pointwise,
+    reduced,
     replaced,
     reshape,
 )
 from tvm_ep.compiler.kernels import softmax as softmax_kernel
 from tvm_ep.compiler.ops.operands import as_axes, axis_of, expect, expect_shape, supported_if
-from tvm_ep.compiler.ops.reduction import mean, position_of, reduced
+from tvm_ep.compiler.ops.reduction import mean, position_of
 from tvm_ep.compiler.ops.registry import lowers
 
 
@@ -90,7 +91,9 @@ def batch_normalization(
 
 
 @lowers("InstanceNormalization")
-def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+def instance_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
+) -> Tensor:
     y = _standardise(x, range(2, x.rank), epsilon)[0]
     return _affine(y, per_channel(scale, x), per_channel(bias, x))
 

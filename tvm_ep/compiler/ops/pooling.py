@@ -3,13 +3,23 @@
 import functools
 from collections.abc import Callable, Sequence
 
-from tvm_ep.compiler.ir.expr import Expr, apply, as_index, guarded, identity_of, inside, lift, reduce, where
+from tvm_ep.compiler.ir.expr import (
+    Expr,
+    apply,
+    as_index,
+    guarded,
+    identity_of,
+    inside,
+    lift,
+    reduce,
+    where,
+)
 from tvm_ep.compiler.ir.graph import Tensor
 from tvm_ep.compiler.ir.sizes import Shape, Size, ceildiv, maximum, minimum, product, ravel, unravel
-from tvm_ep.compiler.ir.tensors import compute, pointwise
+from tvm_ep.compiler.ir.tensors import compute, pointwise, reduced
 from tvm_ep.compiler.ir.windows import Window, sources
 from tvm_ep.compiler.ops.operands import supported_if
-from tvm_ep.compiler.ops.reduction import mean, reduced
+from tvm_ep.compiler.ops.reduction import mean
 from tvm_ep.compiler.ops.registry import lowers
 from tvm_ep.compiler.ops.sliding import slide
 from tvm_ep.compiler.signature import FLOATS
@@ -81,7 +91,9 @@ def average_pool(
         first = maximum(ceildiv(low - start, each.dilation), 0)
         return maximum(minimum(ceildiv(high - start, each.dilation), each.taps) - first, 1)
 
-    return compute(totals.shape, lambda *i: totals[i] / product(map(count, windows, i[2:], x.shape[2:])))
+    return compute(
+        totals.shape, lambda *i: totals[i] / product(map(count, windows, i[2:], x.shape[2:]))
+    )
 
 
 def _power(x: Expr, p: int) -> Expr:
@@ -90,7 +102,9 @@ def _power(x: Expr, p: int) -> Expr:
 
 
 def _root(x: Tensor, p: int) -> Tensor:
-    return pointwise(lambda v: v if p == 1 else apply("sqrt", v) if p == 2 else apply("pow", v, 1 / p), x)
+    return pointwise(
+        lambda v: v if p == 1 else apply("sqrt", v) if p == 2 else apply("pow", v, 1 / p), x
+    )
 
 
 @lowers("LpPool")

@@ -2,7 +2,17 @@
 
 from collections.abc import Callable, Sequence
 
-from tvm_ep.compiler.ir.expr import Expr, apply, below, const, guarded, identity_of, lift, reduce, where
+from tvm_ep.compiler.ir.expr import (
+    Expr,
+    apply,
+    below,
+    const,
+    guarded,
+    identity_of,
+    lift,
+    reduce,
+    where,
+)
 from tvm_ep.compiler.ir.graph import Tensor, current, sizes
 from tvm_ep.compiler.ir.sizes import Axis, Size, bounds, maximum, product
 from tvm_ep.compiler.ir.tensors import (
@@ -11,6 +21,7 @@ from tvm_ep.compiler.ir.tensors import (
     move_axis,
     new_index,
     pointwise,
+    reduced,
     replaced,
     reshape,
 )
@@ -23,24 +34,10 @@ from tvm_ep.compiler.signature import ANY, FLOATS, NUMBERS
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
 
-def reduced(
-    kind: str, x: Tensor, axes: Sequence[int], term: Callable[[Expr], Expr] = lambda x: x
-) -> Tensor:
-    """The reduction of `term` of each element. The axes stay, with size 1."""
-    axes = sorted(set(axes))
-
-    def element(*index: Size) -> Expr:
-        def body(*inner: Size) -> Expr:
-            moving = dict(zip(axes, inner, strict=True))
-            return term(x[[moving.get(axis, i) for axis, i in enumerate(index)]])
-
-        return reduce(kind, [x.shape[axis] for axis in axes], body)
-
-    return compute([1 if axis in axes else n for axis, n in enumerate(x.shape)], element)
-
-
 def mean(x: Tensor, axes: Sequence[int], term: Callable[[Expr], Expr] = lambda x: x) -> Tensor:
-    count = maximum(product(x.shape[axis] for axis in set(axes)), 1)  # of nothing it is 0, as in ORT
+    count = maximum(
+        product(x.shape[axis] for axis in set(axes)), 1
+    )  # of nothing it is 0, as in ORT
     return pointwise(lambda total: total / count, reduced("add", x, axes, term))
 
 
@@ -147,7 +144,9 @@ def top_k(
     axis = axis_of(axis, x.rank)
     (count,) = as_sizes(k, "count") if isinstance(k, Tensor) else (k,)
     is_short = min(bounds(count)[1], bounds(x.shape[axis])[1]) <= LARGEST_K
-    supported_if(is_short or sizes().has_example, f"ORT is faster for a k that may pass {LARGEST_K}")
+    supported_if(
+        is_short or sizes().has_example, f"ORT is faster for a k that may pass {LARGEST_K}"
+    )
     sizes().require(count, 0, "k is negative")
     sizes().require(x.shape[axis], count, "k is larger than the axis")
     results = top_k_of_rows(move_axis(x, axis, -1), count, bool(largest))

@@ -46,7 +46,8 @@ class Operator:
             raise UnsupportedError(f"opset {opset} is older than {OLDEST_OPSET}")
         if first and first.dtype not in self.dtypes:
             raise UnsupportedError(f"the type {first.dtype} is not supported")
-        if unknown := attributes.keys() - self._parameters.keys():
+        unknown = attributes.keys() - self._parameters.keys()
+        if unknown and "attributes" not in self._parameters:
             raise UnsupportedError(f"the attribute {min(unknown)} is not supported")
         facts = {"opset": opset, "outputs": outputs}
         asked = {name: facts[name] for name in facts if name in self._parameters}

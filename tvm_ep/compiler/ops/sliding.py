@@ -42,7 +42,9 @@ def slide(
             padding = split_padding(maximum((outputs - 1) * stride + reach - size, 0), auto_pad)
         else:
             room = size + padding[0] + padding[1] - reach
-            sizes().require(room, 1 - stride if ceil_mode else 0, "the kernel is larger than the input")
+            sizes().require(
+                room, 1 - stride if ceil_mode else 0, "the kernel is larger than the input"
+            )
             outputs = room // stride + 1
             if ceil_mode:  # but no window starts in the padding at the end
                 outputs = minimum(ceildiv(room, stride) + 1, ceildiv(size + padding[0], stride))

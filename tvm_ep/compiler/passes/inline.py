@@ -42,8 +42,7 @@ class _Group:
 
 def inline(graph: Graph) -> None:
     uses = Uses(graph)
-    rows = (row.element.args[0] for step in graph.steps for row in step.kernel.rows.values())
-    pinned = {*uses.pinned, *rows}
+    pinned = uses.pinned.union(*(step.kernel.by_pointer for step in graph.steps))
     wanted: dict[Tensor, set[tuple[_Group, Expr, _Context]]] = defaultdict(set)
     groups: list[_Group] = []
 
@@ -62,7 +61,9 @@ def inline(graph: Graph) -> None:
         else:
             groups.append(_Group(step))
             fields = parts(step.kernel)
-            loops = frozenset(term for term in walk(fields, _is_not_reduction) if isinstance(term, Axis))
+            loops = frozenset(
+                term for term in walk(fields, _is_not_reduction) if isinstance(term, Axis)
+            )
             note(groups[-1], fields, _Context(loops))
     graph.steps = [_fused(group) for group in reversed(groups)]
 

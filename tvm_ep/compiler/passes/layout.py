@@ -85,7 +85,9 @@ def _ordered(kernel: Kernel) -> Kernel:
         tensor, *index = store.args
         if tensor.order is None:
             depths = [[kernel.nest.index(a) for a in axes_of(i) if a in kernel.nest] for i in index]
-            tensor.order = tuple(sorted(range(tensor.rank), key=lambda n: max(depths[n], default=-1)))
+            tensor.order = tuple(
+                sorted(range(tensor.rank), key=lambda n: max(depths[n], default=-1))
+            )
     return kernel
 
 
