@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tvm_ep.errors import InvalidInputError, TvmEpError
 from tvm_ep.measure import sessions
 from tvm_ep.measure.accuracy import relative_error, tolerance_for
@@ -112,7 +114,7 @@ class _Bench:
         for feeds in self.job.feed_sets:
             turns = [self.turn(self.baseline, feeds) for _ in range(_BASELINE_TURNS)]
             for name in turns[0]:
-                totals[name] += statistics.median(turn[name] for turn in turns if name in turn)
+                totals[name] += float(np.median([turn[name] for turn in turns], axis=0).sum())
         turn_s = (time.perf_counter() - started) / _BASELINE_TURNS
         return Baseline(dict(totals), self.cpu, round_s=2 * turn_s)
 
@@ -162,29 +164,43 @@ class _Bench:
         grouped = self.calls_by_workload(session.report())
         return {name: [call.symbol for call in calls] for name, calls in grouped.items()}
 
-    def turn(self, session: InferenceSession, feeds: Feeds) -> dict[str, float]:
-        """Each workload's best microseconds, over as many runs as fit in a turn."""
-        best: dict[str, float] = {}
+    def turn(self, session: InferenceSession, feeds: Feeds) -> dict[str, list[float]]:
+        """The best microseconds of each workload's calls, over as many runs as fit in a turn."""
+        best: dict[str, list[float]] = {}
         end = time.perf_counter() + _TURN_S
         while not best or time.perf_counter() < end:
             started = time.perf_counter()
             session.run(None, feeds)
-            times = {WHOLE_MODEL: (time.perf_counter() - started) * 1e6}
+            times = {WHOLE_MODEL: [(time.perf_counter() - started) * 1e6]}
             for name, calls in self.calls_by_workload(session.report()).items():
-                times[name] = sum(call.nanoseconds or 0 for call in calls) / 1e3
-            best = {name: min(us, best.get(name, us)) for name, us in times.items() if us}
+                times[name] = [call.nanoseconds / 1e3 for call in calls if call.nanoseconds]
+            best = {key: list(map(min, us, best.get(key, us))) for key, us in times.items() if us}
         return best
 
     def speedups(self, feeds: Feeds, rounds: int) -> dict[str, float]:
-        ratios = collections.defaultdict(list)
+        before: list[dict[str, list[float]]] = []
+        after: list[dict[str, list[float]]] = []
         for index in range(rounds):
-            if index % 2:
-                after, before = self.turn(self.candidate, feeds), self.turn(self.baseline, feeds)
-            else:
-                before, after = self.turn(self.baseline, feeds), self.turn(self.candidate, feeds)
-            for name in before.keys() & after.keys():
-                ratios[name].append(before[name] / after[name])
-        return {name: statistics.median(values) for name, values in ratios.items()}
+            turns = [(self.baseline, before), (self.candidate, after)]
+            for session, times in reversed(turns) if index % 2 else turns:
+                times.append(self.turn(session, feeds))
+        return {
+            name: paired_speedup([turn[name] for turn in before], [turn[name] for turn in after])
+            for name in before[0].keys() & after[0].keys()
+        }
+
+
+def paired_speedup(before: Sequence[Sequence[float]], after: Sequence[Sequence[float]]) -> float:
+    """From each round's times of each call.
+
+    Pairing the rounds cancels changes in the machine's speed. Pairing the calls too means that
+    an interruption spoils one call of a round, not the round.
+    """
+    old, new = np.array(before), np.array(after)
+    if old.shape != new.shape:  # another algorithm, with other calls
+        old, new = old.sum(axis=1, keepdims=True), new.sum(axis=1, keepdims=True)
+    costs = np.median(old, axis=0)
+    return float(costs.sum() / (costs * np.median(new / old, axis=0)).sum())
 
 
 _bench: _Bench  # exists only in the worker
