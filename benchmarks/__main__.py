@@ -1,6 +1,6 @@
 import typer
 
-from benchmarks import cases, conformance, profile, scaling, table, tuning
+from benchmarks import cases, conformance, profile, scaling, startup, table, tuning
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command("table")(table.main)
@@ -12,6 +12,8 @@ app.command()(scaling.new_shapes)
 app.command()(scaling.shape_memory)
 app.command()(scaling.depth)
 app.command()(scaling.long_sequence)
+app.command()(startup.warm_start)
+app.command()(startup.context_group)
 app.command()(tuning.tune_zoo)
 app.command()(tuning.poor_knobs)
 

@@ -161,6 +161,16 @@ def test_a_path_with_spaces_accents_and_external_data_works(tmp_path):
     agree(tvm_session(path))
 
 
+def test_a_model_in_orts_own_format_works(tmp_path):
+    basic = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    path = str(tmp_path / "mixed.ort")
+    options = session_options(optimized_model_filepath=path, graph_optimization_level=basic)
+    onnxruntime.InferenceSession(mixed().SerializeToString(), options, [CPU])
+    session = tvm_session(path, fallback=True)
+    assert_on_tvm(session, but=["Binarizer"])
+    agree(session, mixed())
+
+
 def test_a_session_is_quiet(capfd):
     tvm_ep.InferenceSession(mixed().SerializeToString()).run(None, rows())
     assert capfd.readouterr() == ("", "")

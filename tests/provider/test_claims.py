@@ -91,6 +91,21 @@ def test_an_if_is_claimed_whole_with_the_weights_of_its_branches(executor):
     assert len(session.report().nodes) == 6
 
 
+def test_a_nested_if_may_return_its_own_weight():
+    text = """g (float[8] x, bool c, bool d) => (float[8] y) {
+        y = If(c) <
+            then_branch = t () => (float[8] p) { p = If(d) <
+                then_branch = tt () => (float[8] k) <float[8] k = {1,2,3,4,5,6,7,8}> {},
+                else_branch = te () => (float[8] r) { r = Mul(x, w) }
+            >},
+            else_branch = e () => (float[8] q) { q = Neg(x) }
+        >
+    }"""
+    flags = [(np.array(c), np.array(d)) for c in (True, False) for d in (True, False)]
+    runs = [{"x": random(8), "c": c, "d": d} for c, d in flags]
+    assert check(parse(text, w=random(8)), *runs, on_cpu=[]).report().partitions == 1
+
+
 def test_an_if_that_stays_with_ort_has_its_branches_claimed():
     session = check(branches(UNSUPPORTED), *both_ways(), on_cpu=["If", "Binarizer"])
     assert "Binarizer" in session.report().fallbacks[0].reason

@@ -8,6 +8,7 @@ import onnx
 import onnxruntime
 import psutil
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 import tvm_ep
 from tests.provider.models import broadcast, dense, matrix, rows, session_options
@@ -47,6 +48,14 @@ def test_add_initializer_is_used_and_needs_no_compile(kind, executor):
 def test_an_overridden_scalar_is_not_compiled_in():
     model = parse("g (float[n, 8] x) => (float[n, 8] y) { y = Mul(x, k) }", k=np.float32([2]))
     check_override(model, [rows()], k=np.float32([5]))
+
+
+@pytest.mark.parametrize("value", [np.int8([5]), np.zeros(8, np.int32), np.zeros(3, np.float32)])
+def test_an_override_of_the_wrong_type_or_shape_is_refused(value):
+    original = np.ones(1 if value.size == 1 else 8, np.float32)
+    model = parse("g (float[n, 8] x) => (float[n, 8] y) { y = Mul(x, k) }", k=original)
+    with pytest.raises(InvalidArgument, match=r"'k'.*the model has"):
+        check_override(model, [rows()], k=value)
 
 
 def test_an_overridden_weight_serves_later_variants():

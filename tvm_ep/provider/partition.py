@@ -17,7 +17,7 @@ from tvm_ep.provider.builder import Builder
 from tvm_ep.provider.ort_api import Handle
 from tvm_ep.runtime.library import Library
 from tvm_ep.runtime.lock import ProcessLock
-from tvm_ep.runtime.program import Entry, Program
+from tvm_ep.runtime.program import Entry, Port, Program
 from tvm_ep.runtime.recipe import Array
 from tvm_ep.runtime.runner import Variant
 from tvm_ep.runtime.weights import Weight, pack
@@ -88,11 +88,11 @@ class Partition:
         self._input_index = {name: index for index, name in enumerate(fused.inputs)}
 
         output_index = {name: index for index, name in enumerate(fused.outputs)}
-        inputs = [self._input_index[port.name] for port in compiled.entry.inputs]
-        outputs = [output_index[port.name] for port in compiled.entry.outputs]
-        order = api.array(inputs + outputs, ctypes.c_size_t)
+        inputs = [_port(port, self._input_index) for port in compiled.entry.inputs]
+        outputs = [_port(port, output_index) for port in compiled.entry.outputs]
+        ports = api.array(inputs + outputs, shim.Port)
         self.node: Handle = shim.new_node(
-            host.provider, number, host.zero_copy, len(inputs), len(outputs), order
+            host.provider, number, host.zero_copy, len(inputs), len(outputs), ports
         )
         weakref.finalize(self, shim.free_node, self.node).atexit = False
 
@@ -100,7 +100,7 @@ class Partition:
         """Does now whatever need not wait for a run, so that its errors come early."""
         library = self.compiled.code.library
         if not self.compiled.late_weights:
-            self._install(library, self.compiled.entry, late={})
+            self._install(library, self.compiled.entry, context=0)
 
     def add_variant(self, number: int, context: Handle) -> None:
         """The inputs fit none of the first `number` variants."""
@@ -108,12 +108,9 @@ class Partition:
             if number < len(self.variants):
                 return  # another thread was here first
             if self.variants:
-                program = self._next_variant(context)
-                library, entry = Library(program, shim.PARALLEL_LAUNCH), program.entries[0]
+                self._specialise(context)
             else:
-                library, entry = self.compiled.code.library, self.compiled.entry
-            late = {name: self._late_weight(name, context) for name in self.compiled.late_weights}
-            self._install(library, entry, late)
+                self._install(self.compiled.code.library, self.compiled.entry, context)
 
     def add_runner(self, number: int, native_variant: Handle) -> None:
         """All of that variant's runners are busy."""
@@ -126,6 +123,15 @@ class Partition:
         message = self.variants[number].entry.faults[fault].describe(value)
         raise InvalidInputError(message + (self._describe_inputs(context) if context else ""))
 
+    def raise_wrong_type(self, index: int, context: Handle) -> None:
+        """ORT checks a run's inputs, but not what was given to `add_initializer`."""
+        port = self.compiled.entry.inputs[index]
+        given = values.header(self._input_value(port.name, context)).data_type
+        raise InvalidInputError(
+            f"{port.name!r} is {onnx.TensorProto.DataType.Name(given).lower()}, "
+            f"and the model has it as {port.dtype}"
+        )
+
     def latest_run(self) -> tuple[Entry, Array | None]:
         """The variant that ran last and its table; before any run, the first variant."""
         address = shim.latest_table(self.node)
@@ -135,14 +141,15 @@ class Partition:
                     return variant.entry, runner.table.copy()
         return self.compiled.entry, None
 
-    def _install(self, library: Library, entry: Entry, late: Mapping[str, Weight]) -> None:
+    def _install(self, library: Library, entry: Entry, context: Handle) -> None:
+        late = {name: self._late_weight(name, context) for name in self.compiled.late_weights}
         weights = pack(entry.weights, self.compiled.weights, late)
         is_guard = api.array([fault.is_guard for fault in entry.faults], ctypes.c_bool)
         self.variants.append(Variant(library, entry, weights, self._host.tasks))
         native_variant = shim.add_variant(self.node, is_guard, len(is_guard))
         self.add_runner(len(self.variants) - 1, native_variant)
 
-    def _next_variant(self, context: Handle) -> Program:
+    def _specialise(self, context: Handle) -> None:
         inputs = self._inputs(context)
         signature = _signature(list(inputs.values()))
         if signature in self._refusals:
@@ -159,9 +166,9 @@ class Partition:
         except InvalidInputError as error:
             self._refuse(signature, InvalidInputError, f"{error}{shapes}")
             raise InvalidInputError(f"{error}{shapes}") from error
+        self._install(Library(program, shim.PARALLEL_LAUNCH), program.entries[0], context)
         if is_new:  # should these inputs come here again, compiling once more would not help
             self._refuse(signature, CompileError, f"a variant fails its own guards{shapes}")
-        return program
 
     def _refuse(self, signature: object, kind: type[TvmEpError], message: str) -> None:
         if len(self._refusals) >= _REFUSALS_REMEMBERED:
@@ -179,8 +186,11 @@ class Partition:
             )
         return Weight.of(name, array)
 
+    def _input_value(self, name: str, context: Handle) -> Handle:
+        return api.get("KernelContext_GetInput", context, self._input_index[name])
+
     def _input(self, name: str, context: Handle) -> Array:
-        return values.view(api.get("KernelContext_GetInput", context, self._input_index[name]))
+        return values.view(self._input_value(name, context))
 
     def _inputs(self, context: Handle) -> dict[str, Array]:
         return {port.name: self._input(port.name, context) for port in self.compiled.entry.inputs}
@@ -188,6 +198,11 @@ class Partition:
     def _describe_inputs(self, context: Handle) -> str:
         shapes = (f"{name}: {list(array.shape)}" for name, array in self._inputs(context).items())
         return f" (with the shapes {', '.join(shapes)})"
+
+
+def _port(port: Port, ort_index: Mapping[str, int]) -> shim.Port:
+    onnx_type = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype))
+    return shim.Port(ort_index[port.name], onnx_type)
 
 
 def _signature(inputs: Sequence[Array]) -> object:

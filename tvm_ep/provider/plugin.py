@@ -116,6 +116,8 @@ def _dispatch(provider: Provider, method: Method, arguments: tuple[int, ...]) ->
             provider.partitions[arguments[0]].add_runner(*arguments[1:])
         case Method.RAISE_FAULT:
             provider.partitions[arguments[0]].raise_fault(*arguments[1:])
+        case Method.RAISE_WRONG_TYPE:
+            provider.partitions[arguments[0]].raise_wrong_type(*arguments[1:])
 
 
 def _explain(error: BaseException, link: Link) -> tuple[ErrorCode, str]:

@@ -2,7 +2,7 @@
 
 import ctypes
 import importlib.resources
-from ctypes import c_bool, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 from enum import IntEnum
 from typing import Any
 
@@ -22,6 +22,13 @@ class Method(IntEnum):
     ADD_VARIANT = 2
     ADD_RUNNER = 3
     RAISE_FAULT = 4
+    RAISE_WRONG_TYPE = 5
+
+
+class Port(ctypes.Structure):
+    """An input or output of a node, as in compute.c."""
+
+    _fields_ = (("ort_index", c_size_t), ("onnx_type", c_int))
 
 
 def _declare(name: str, result: Any, *arguments: Any) -> Any:

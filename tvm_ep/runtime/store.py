@@ -53,6 +53,8 @@ def _fetch(request: Request, slab: "_Slab") -> Array:
     array = share(digest(repr((request.shape, request.dtype)), made), made)
     if array is made:
         slab.keep(made)
+    else:
+        slab.discard(made)
     return share(request.key, array)
 
 
@@ -72,15 +74,18 @@ class _Slab:
                 self._memory.madvise(mmap.MADV_HUGEPAGE, self._offset, whole_pages)
 
     def peek(self, shape: tuple[int, ...], dtype: str) -> Array:
-        """The next array. Its place is used again unless it is passed to `keep`."""
+        """The next array, which must then be passed to `keep` or to `discard`."""
         return np.ndarray(shape, dtype, self._memory, self._offset)
 
     def keep(self, array: Array) -> None:
         start, end = self._offset, self._offset + array.nbytes
         self._offset = end + -end % ALIGNMENT
-        start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
-        if start < end:
-            weakref.finalize(array, self._give_back, start, end).atexit = False
+        weakref.finalize(array, self._give_back, start, end).atexit = False
+
+    def discard(self, array: Array) -> None:
+        self._give_back(self._offset, self._offset + array.nbytes)
 
     def _give_back(self, start: int, end: int) -> None:
-        self._memory.madvise(mmap.MADV_DONTNEED, start, end - start)
+        start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+        if start < end:  # the pages at either end may hold a neighbour too
+            self._memory.madvise(mmap.MADV_DONTNEED, start, end - start)

@@ -3,6 +3,7 @@
  *
  * A run takes no lock and makes no object. It calls Python only for something that is not there
  * yet (a variant, or a runner for one more concurrent run) and to word an error. */
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -30,6 +31,12 @@ typedef struct Variant {
   bool is_guard[]; /* for each fault */
 } Variant;
 
+/* An input or output. ORT numbers them in an order of its own. */
+typedef struct {
+  size_t ort_index;
+  int onnx_type;
+} Port;
+
 typedef struct {
   OrtNodeComputeInfo ort;
   Provider *provider;
@@ -38,7 +45,7 @@ typedef struct {
   size_t inputs, outputs;
   _Atomic(Variant *) variants; /* oldest first */
   _Atomic(int64_t *) latest_table;
-  size_t ort_index[]; /* where ORT has each of our inputs, then each of our outputs */
+  Port ports[]; /* our inputs, then our outputs */
 } Node;
 
 /* ---- Tensors ---- */
@@ -92,9 +99,11 @@ static OrtStatus *bind_inputs(Node *node, Runner *runner, OrtKernelContext *cont
     int type;
     const int64_t *shape;
     size_t rank;
-    TRY(KernelContext_GetInput(context, node->ort_index[i], &value));
+    TRY(KernelContext_GetInput(context, node->ports[i].ort_index, &value));
     if (!value) return CreateStatus(ORT_FAIL, "[tvm_ep] an input has no value");
     TRY(GetTensorElementTypeAndShapeDataReference(value, &type, &shape, &rank));
+    if (type != node->ports[i].onnx_type)
+      return CALL_PYTHON(node->provider, RAISE_WRONG_TYPE, node->number, i, (intptr_t)context);
 
     DLTensor *input = input_of(runner, i);
     if (rank != (size_t)input->ndim) return NULL;
@@ -110,7 +119,7 @@ static OrtStatus *bind_outputs(Node *node, Runner *runner, OrtKernelContext *con
   for (size_t i = 0; i < node->outputs; i++) {
     DLTensor *output = output_of(node, runner, i);
     OrtValue *value = NULL;
-    size_t index = node->ort_index[node->inputs + i];
+    size_t index = node->ports[node->inputs + i].ort_index;
     TRY(KernelContext_GetOutput(context, index, shape, output->ndim, &value));
     TRY(GetTensorData(value, &output->data));
     set_shape(output, shape);
@@ -223,9 +232,18 @@ static OrtStatus *compute(OrtNodeComputeInfo *info, void *state, OrtKernelContex
   }
 }
 
-/* ---- Making and freeing nodes. A function that Python calls returns NULL if memory runs out. ---- */
+/* ---- Making and freeing nodes. What Python calls returns NULL if memory runs out. ---- */
+
+/* By now ORT has freed its copy of the weights, but glibc would keep many of those pages. */
+static void return_freed_memory(Provider *provider) {
+#ifdef __GLIBC__
+  if (!provider->has_trimmed) malloc_trim(0);
+#endif
+  provider->has_trimmed = true;
+}
 
 static OrtStatus *create_state(OrtNodeComputeInfo *info, void *context, void **state) {
+  return_freed_memory(((Node *)info)->provider);
   *state = NULL;
   return NULL;
 }
@@ -233,13 +251,13 @@ static OrtStatus *create_state(OrtNodeComputeInfo *info, void *context, void **s
 static void release_state(OrtNodeComputeInfo *info, void *state) {}
 
 EXPORT Node *tvm_ep_new_node(Provider *provider, int64_t number, bool zero_copy, size_t inputs,
-                             size_t outputs, const size_t *ort_index) {
-  size_t index_bytes = (inputs + outputs) * sizeof *ort_index;
-  Node *node = malloc(sizeof *node + index_bytes);
+                             size_t outputs, const Port *ports) {
+  size_t port_bytes = (inputs + outputs) * sizeof *ports;
+  Node *node = malloc(sizeof *node + port_bytes);
   if (!node) return NULL;
   OrtNodeComputeInfo ort = {ORT_API_VERSION, create_state, compute, release_state};
   *node = (Node){ort, provider, number, zero_copy, inputs, outputs};
-  memcpy(node->ort_index, ort_index, index_bytes);
+  memcpy(node->ports, ports, port_bytes);
   return node;
 }
 

@@ -41,10 +41,11 @@ typedef struct {
   TVMFFIObjectHandle python; /* a Function(method, ...), which keeps the Python provider alive */
   OrtStatus *failure;        /* an error that ORT would have swallowed, kept for Compile */
   ArenaPool arenas;
+  bool has_trimmed;
 } Provider;
 
 /* As `Method` in shim.py. */
-enum Method { GET_CAPABILITY, COMPILE, ADD_VARIANT, ADD_RUNNER, RAISE_FAULT };
+enum Method { GET_CAPABILITY, COMPILE, ADD_VARIANT, ADD_RUNNER, RAISE_FAULT, RAISE_WRONG_TYPE };
 
 /* Calls a method of the Python provider. Arguments are integers or addresses. */
 OrtStatus *call_python(Provider *provider, enum Method method, const int64_t *args, int count);
