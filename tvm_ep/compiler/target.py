@@ -38,6 +38,11 @@ class Target:
     def has_byte_dot(self) -> bool:
         return not self.features.isdisjoint(("avx512vnni", "avxvnni"))
 
+    @property
+    def has_slow_denormals(self) -> bool:
+        """Intel's cores take a hundred times as long over them. AMD's and Arm's do not."""
+        return self.architecture == "x86_64" and not self.name.startswith("znver")
+
     def lanes(self, itemsize: int = 4) -> int:
         return self.vector_bytes // itemsize
 

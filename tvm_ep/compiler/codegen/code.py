@@ -35,6 +35,8 @@ from tvm_ep.runtime.program import ALIGNMENT
 
 CHAINS = 4
 """Vectors that a reduction keeps in flight, to hide the latency of an addition."""
+_LONGEST_SUM = 512  # terms in a row; a longer sum is taken in parts, or it would drift
+_FLUSH_INPUTS_AND_RESULTS = 0x8040  # in x86's MXCSR
 
 
 class Routine(Protocol):
@@ -156,6 +158,24 @@ class Code(Values):
         self.next_statement()
         self.function.add(operations.extern(symbol, "int32", *map(self.size, arguments)))
 
+    @contextlib.contextmanager
+    def flushing_denormals(self, wanted: bool = True) -> Iterator[None]:
+        """Takes denormals for zero where they would be slow, and then restores the thread's mode."""
+        if not (wanted and self.target.has_slow_denormals):
+            yield
+            return
+        modes = self.on_stack("int32", 2)
+
+        def move(instruction: str, place: Pointer) -> None:
+            pointer = self.raw_pointer(place.address)
+            self.function.add(operations.intrinsic(f"x86.sse.{instruction}", "void", pointer))
+
+        move("stmxcsr", modes)
+        self.store(modes[1], modes[0] | _FLUSH_INPUTS_AND_RESULTS)
+        move("ldmxcsr", modes + 1)
+        yield
+        move("ldmxcsr", modes)
+
     # Registers
 
     def index(self, size: Size) -> Size:
@@ -233,14 +253,23 @@ class Code(Values):
         width = width_of(outer_lane, lane)
         total = self.function.keep(self.value(identity_of(kind, value.dtype), width))
         so_far = self._register(total, value, lane)
+        terms, part = sizes.product(axis.extent for axis in axes), _LONGEST_SUM * width_of(lane)
+        is_long = kind == "add" and value.is_float and sizes.bounds(terms)[1] > part
         with contextlib.ExitStack() as loops:
             index = {axis: loops.enter_context(self.loop(axis.extent)) for axis in axes[:-1]}
-            for position in self.vectors(last.extent, lane):
-                item = substitute(body, index | {last: position})
+            first, count, partial = 0, last.extent, so_far
+            if is_long:
+                first = loops.enter_context(self.loop(sizes.ceildiv(count, part))) * part
+                count = sizes.minimum(count - first, part)
+                partial = self.variable(identity_of(kind, value.dtype), lane_of(so_far) or 0)
+            for position in self.vectors(count, lane):
+                item = substitute(body, index | {last: first + position})
                 is_dot = kind == "add" and item.op == "mul"
                 self.assign(
-                    so_far, fma(*item.args, so_far) if is_dot else apply(kind, so_far, item)
+                    partial, fma(*item.args, partial) if is_dot else apply(kind, partial, item)
                 )
+            if is_long:
+                self.assign(so_far, so_far + partial)
         return self._across(kind, total, width_of(lane))
 
     # Memory

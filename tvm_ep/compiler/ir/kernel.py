@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.ir.expr import Expr
 from tvm_ep.compiler.ir.sizes import Axis, Size
@@ -37,8 +37,10 @@ class Kernel:
     store: Expr
     value: Expr
 
-    takes_epilogue: ClassVar[bool] = False
-    """Whether `value` is a function of `hole`, to which later pointwise steps may be added."""
+    @property
+    def takes_epilogue(self) -> bool:
+        """Whether `value` is a function of `hole`, to which later pointwise steps may be added."""
+        return False
 
     @property
     def stores(self) -> tuple[Expr, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.ir.expr import (
     Expr,
@@ -21,8 +21,8 @@ from tvm_ep.compiler.ir.expr import (
 from tvm_ep.compiler.ir.kernel import Kernel, Row, describe
 from tvm_ep.compiler.ir.sizes import Axis, Size, ceildiv, minimum, round_up
 from tvm_ep.compiler.ir.term import substitute
-from tvm_ep.compiler.kernels.gemm import finish
 from tvm_ep.compiler.kernels.microkernel import Tile, point_at_rows
+from tvm_ep.compiler.kernels.pieces import finish
 from tvm_ep.compiler.kernels.softmax import COST_OF_A_SCORE, exponentiate
 from tvm_ep.compiler.target import Target
 
@@ -49,7 +49,9 @@ class Attention(Kernel):
     value_tile: Tile | None = None
     query_block: int = 0
 
-    takes_epilogue: ClassVar[bool] = True
+    @property
+    def takes_epilogue(self) -> bool:
+        return True
 
     @property
     def nest(self) -> tuple[Axis, ...]:

@@ -16,23 +16,33 @@ from tvm_ep.compiler.ir.tensors import (
     window,
 )
 from tvm_ep.compiler.ir.windows import Window, sources
-from tvm_ep.compiler.kernels.gemm import Gemm
+from tvm_ep.compiler.kernels import depthwise, winograd
+from tvm_ep.compiler.kernels.gemm import Gemm, matmul
 
 _SHORT_RUN = 16  # channels: with fewer, a tap is not worth a pointer of its own
 
 
 def convolve(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
     """x is [batch, channel, ...] and w is [filter, channel of the group, ...], as in ONNX."""
-    if w.shape[1] == 1 and groups > 1 and w.dtype != "int8":
-        return _depthwise(x, w, windows, groups)
     last = windows[-1]
+    if w.shape[1] == 1 and groups > 1 and w.dtype != "int8":
+        if w.shape[0] == groups and last.taps <= depthwise.MOST_TAPS:
+            return depthwise.convolve(x, w, windows)
+        return _by_channel(x, w, windows, groups)
+    if groups == 1 and (label := winograd.workload_of(w, windows)):
+        outputs = current().settings.knobs.get(label, {}).get("outputs")
+        if transforms := winograd.best_transforms(w, windows, outputs):
+            return winograd.convolve(x, w, windows, transforms, label)
+        return _direct(x, w, windows, groups, label)
     is_short = bounds(w.shape[1])[1] < _SHORT_RUN
     if is_short and groups == 1 and last.taps > 1 and last.dilation == 1:
         return _direct(*_join_last_taps(x, w, windows), groups)
     return _direct(x, w, windows, groups)
 
 
-def _direct(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
+def _direct(
+    x: Tensor, w: Tensor, windows: Sequence[Window], groups: int, label: str = ""
+) -> Tensor:
     filters, channels, *kernel = w.shape
     places = (x.shape[0], *(each.outputs for each in windows))
     extents = groups, product(places), filters // groups, product(kernel), channels
@@ -47,7 +57,8 @@ def _direct(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Ten
     store = y[(image, group * column.extent + column, *outputs)]
     left = Row(x[(image, group * channels + depth, *at)], depth)
     right = Row(matrices[group, tap * channels + depth, column])
-    current().add(Gemm(store, hole(y.dtype), *axes, left, right, is_present(x, windows, at)))
+    present = is_present(x, windows, at)
+    current().add(Gemm(store, hole(y.dtype), *axes, left, right, present, label=label))
     return y
 
 
@@ -75,7 +86,7 @@ def _join_last_taps(
     return runs, joined, [*others, Window(1, 1, 1, 0, 0, last.outputs)]
 
 
-def _depthwise(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
+def _by_channel(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
     filters, _, *kernel = w.shape
     by_tap = in_row_major(move_axis(reshape(w, (filters, *kernel)), 0, -1))
 
@@ -96,6 +107,13 @@ def convolve_transposed(x: Tensor, w: Tensor, windows: Sequence[Window], groups:
     The outputs that are a stride apart see the same taps. Each such phase is a plain convolution.
     """
     channels, filters = w.shape[0] // groups, w.shape[1]
+    tiles_exactly = all(
+        (each.taps, each.dilation, each.before, each.outputs)
+        == (each.stride, 1, 0, size * each.stride)
+        for each, size in zip(windows, x.shape[2:], strict=True)
+    )
+    if tiles_exactly and groups == 1 and bounds(filters)[1] < _SHORT_RUN:
+        return _unfold(x, w)
     phases = [each.stride if each.dilation == 1 else 1 for each in windows]
     kernel = [ceildiv(each.taps, count) for each, count in zip(windows, phases, strict=True)]
     places = (x.shape[0], *map(ceildiv, (each.outputs for each in windows), phases))
@@ -121,6 +139,16 @@ def convolve_transposed(x: Tensor, w: Tensor, windows: Sequence[Window], groups:
     present &= inside(at, x.shape[2:])
     current().add(Gemm(store, hole(y.dtype), *axes, left, right, present, wanted))
     return y
+
+
+def _unfold(x: Tensor, w: Tensor) -> Tensor:
+    """Where the windows do not overlap, one product gives all the outputs of a pixel."""
+    rank, (channels, filters, *kernel) = x.rank - 2, w.shape
+    flat = matmul(move_axis(x, 1, -1), reshape(w, (channels, product(w.shape[1:]))))
+    split = reshape(flat, (*flat.shape[:-1], filters, *kernel))
+    order = (0, rank + 1, *(n for axis in range(1, rank + 1) for n in (axis, axis + rank + 1)))
+    image = (size * taps for size, taps in zip(x.shape[2:], kernel, strict=True))
+    return reshape(transpose(split, order), (x.shape[0], filters, *image))
 
 
 def _by_phase(w: Tensor, groups: int, phases: Sequence[int], kernel: Sequence[Size]) -> Tensor:

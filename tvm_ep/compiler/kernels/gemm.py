@@ -5,40 +5,38 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.ir.expr import (
     TRUE,
     Expr,
     Pointer,
     address_of,
-    const,
-    fill,
-    guarded,
     hole,
-    lift,
 )
 from tvm_ep.compiler.ir.graph import Tensor, current, sizes
 from tvm_ep.compiler.ir.kernel import Kernel, Row, describe
 from tvm_ep.compiler.ir.sizes import (
     Axis,
     Size,
+    bounds,
     ceildiv,
     maximum,
     minimum,
     product,
-    round_up,
     unravel,
 )
 from tvm_ep.compiler.ir.tensors import stretched
 from tvm_ep.compiler.ir.term import substitute
 from tvm_ep.compiler.kernels.microkernel import Tile
+from tvm_ep.compiler.kernels.pieces import finish, panel_columns, shared_blocks, start_of
 from tvm_ep.compiler.target import Target
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.codegen.code import Code
 
 _ROW_BLOCK = 144
+_FEWEST_COLUMNS = 8  # for an epilogue, whose vectors run along them
 _COST_OF_A_WEIGHT = 8  # of fetching it, in multiply-adds
 
 
@@ -55,11 +53,15 @@ class Gemm(Kernel):
     right: Row  # an element of a stack of matrices, then the start of its panels
     present: Expr = TRUE  # where false, `left` lies in the padding
     wanted: Expr = TRUE  # where false, the row is not stored
+    label: str = ""  # its workload, if it was chosen over another algorithm
+    has_weights: bool = False
     tile: Tile | None = None
     row_block: int = 0
     depth_block: int = 0
 
-    takes_epilogue: ClassVar[bool] = True
+    @property
+    def takes_epilogue(self) -> bool:
+        return bounds(self.column.extent)[1] >= _FEWEST_COLUMNS
 
     @property
     def nest(self) -> tuple[Axis, ...]:
@@ -80,7 +82,7 @@ class Gemm(Kernel):
     @property
     def workload(self) -> str:
         extents = {"batch": self.batch, "m": self.row, "n": self.column, "k": self.depth}
-        return describe("gemm", self.left.element.dtype, **extents, taps=self.tap)
+        return self.label or describe("gemm", self.left.element.dtype, **extents, taps=self.tap)
 
     def scheduled(self, target: Target, knobs: Mapping[str, int]) -> Gemm:
         matrices, *index = self.right.element.args
@@ -90,6 +92,7 @@ class Gemm(Kernel):
         return dataclasses.replace(
             self,
             right=Row(tile.pack(matrices)[(*index[:-2], 0, 0, 0)]),
+            has_weights=matrices.recipe is not None and dtype != "int32",
             tile=tile,
             row_block=knobs.get("row_block", _ROW_BLOCK),
             # This part of a panel, and the next that is being prefetched, stay in the cache.
@@ -97,49 +100,26 @@ class Gemm(Kernel):
         )
 
     def emit(self, code: Code) -> None:
-        tile = self.tile
+        tile, block, columns = self.tile, self.row_block, self.column.extent
         assert tile is not None
-        rows, columns, block = self.row.extent, self.column.extent, self.row_block
         table = code.scratch("int64", self.tap.extent * block)
         sums = code.scratch(tile.dtype, block * tile.width)
-        zeros = self._zeros(code)
-        panels = ceildiv(columns, tile.width)
-        # Blocks of even height, and enough of them to keep every task busy.
-        enough = ceildiv(code.tasks, self.batch.extent * panels) if columns != 0 else 1
-        blocks = round_up(maximum(ceildiv(rows, block), 1), code.index(maximum(enough, 1)))
-        height = code.index(minimum(round_up(ceildiv(rows, blocks), tile.height), block))
-        with code.shared((self.batch.extent, ceildiv(rows, height)), panels) as (
-            outer,
-            start,
-            count,
-        ):
-            batch, first = outer[0], outer[1] * height
-            length = code.index(minimum(height, rows - first))
-            with code.loop(length) as i, code.loop(self.tap.extent) as tap:
-                where = {self.batch: batch, self.row: first + i, self.tap: tap, self.depth: 0}
-                address = guarded(self.present, lift(address_of(self.left.element)), zeros)
-                code.store(table[tap * block + i], substitute(address, where))
-            weights = substitute(address_of(self.right.element), {self.batch: batch})
-            with code.loop(count, start) as panel:
-                self._multiply(code, tile, table, length, weights, panel, sums)
-                width = tile.width if columns % tile.width == 0 else columns - panel * tile.width
-                width = columns if panels == 1 else minimum(width, tile.width)
-                with code.loop(length) as i:
-                    at = {self.batch: batch, self.row: first + i}
+        start = start_of(code, self.left, self.present)
+        blocks = shared_blocks(code, tile, self.batch.extent, self.row.extent, block, columns)
+        with code.flushing_denormals(self.has_weights), blocks as run:
+            with code.loop(run.rows) as i, code.loop(self.tap.extent) as tap:
+                at = {self.batch: run.batch, self.row: run.first + i, self.tap: tap}
+                code.store(table[tap * block + i], substitute(start, at))
+            weights = substitute(address_of(self.right.element), {self.batch: run.batch})
+            with code.loop(run.panels, run.first_panel) as panel:
+                self._multiply(code, tile, table, run.rows, weights, panel, sums)
+                first, count = panel_columns(tile, columns, panel)
+                with code.loop(run.rows) as i:
+                    at = {self.batch: run.batch, self.row: run.first + i}
                     with code.when(substitute(self.wanted, at)):
-                        for j in code.vectors(width):
-                            offset = 0 if panels == 1 else panel * tile.width
-                            finish(
-                                code, self, at | {self.column: offset + j}, sums[i * tile.width + j]
-                            )
-
-    def _zeros(self, code: Code) -> Size:
-        if self.present is TRUE:
-            return 0
-        zeros = code.scratch(self.left.element.dtype, self.depth.extent)
-        for i in code.vectors(self.depth.extent):
-            code.store(zeros[i], const(0, zeros.dtype))
-        return zeros.address
+                        for j in code.vectors(count):
+                            result = sums[i * tile.width + j]
+                            finish(code, self, at | {self.column: first + j}, result)
 
     def _multiply(
         self,
@@ -171,12 +151,6 @@ class Gemm(Kernel):
                 skip_bytes=done * step_bytes,
                 accumulate=group + part,
             )
-
-
-def finish(code: Code, kernel: Kernel, index: Mapping[Axis, Size], result: Expr) -> None:
-    """Stores one vector of a kernel's raw results, through its epilogue."""
-    store, value = substitute((kernel.store, kernel.value), index)
-    code.store(store, fill(value, result))
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

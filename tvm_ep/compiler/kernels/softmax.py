@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.ir.expr import Expr, Pointer, apply, const, hole, where
 from tvm_ep.compiler.ir.graph import Tensor, current
 from tvm_ep.compiler.ir.kernel import Kernel
 from tvm_ep.compiler.ir.sizes import Axis, Size, product, unravel
 from tvm_ep.compiler.ir.term import substitute
-from tvm_ep.compiler.kernels.gemm import finish
+from tvm_ep.compiler.kernels.pieces import finish
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.codegen.code import Code
@@ -28,7 +28,9 @@ class Softmax(Kernel):
     column: Axis
     score: Expr
 
-    takes_epilogue: ClassVar[bool] = True
+    @property
+    def takes_epilogue(self) -> bool:
+        return True
 
     @property
     def nest(self) -> tuple[Axis, ...]:
