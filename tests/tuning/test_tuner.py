@@ -31,7 +31,7 @@ class Machine:
         self.now, self.built = 0.0, []
         self.on_build = lambda candidates: None
         self.luck = lambda rounds: 1.0
-        self.speed = true_speed
+        self.speed, self.steadiness = true_speed, 1
 
     def __call__(self, job):
         self.baseline = job.baseline
@@ -59,7 +59,7 @@ class Machine:
         }
         after = sum(cost / speedups.get(name, 1) for name, cost in COSTS.items())
         speedups[WHOLE_MODEL] = sum(COSTS.values()) / after
-        return {name: Measurement(speedup, True) for name, speedup in speedups.items()}
+        return {name: Measurement(x, x * self.steadiness, True) for name, x in speedups.items()}
 
 
 @pytest.fixture
@@ -104,6 +104,12 @@ def test_a_win_that_is_not_repeated_does_not_count(machine, log):
 
 def test_winners_that_lose_the_last_measurement_are_dropped(machine, log):
     machine.luck = lambda rounds: 0.5 if rounds == tuner._FINAL_ROUNDS else 1
+    tune(b"", {}, log, minutes=60)
+    assert best_in(log) == {"gemm large": {}, "gemm small": {}}
+
+
+def test_a_win_that_is_within_the_noise_is_dropped(machine, log):
+    machine.steadiness = 0.6
     tune(b"", {}, log, minutes=60)
     assert best_in(log) == {"gemm large": {}, "gemm small": {}}
 

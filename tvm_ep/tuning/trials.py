@@ -36,6 +36,7 @@ _CONFIG = {"session.force_spinning_stop": "1"}
 
 Feeds = Mapping[str, Any]
 Assignment = Mapping[str, Knobs]
+Rounds = Sequence[Sequence[float]]  # in each round, the time of each call
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ class Baseline:
 
 @dataclass(frozen=True)
 class Measurement:
-    speedup: float  # over the baseline
+    speedup: float  # over the baseline, in the median round
+    floor: float  # what three rounds in four reached
     code_changed: bool
 
 
@@ -125,15 +127,17 @@ class _Bench:
             raise TvmEpError(f"the outputs differ from the default's by {error:.1e}")
 
     def measure(self, rounds: int) -> dict[str, Measurement]:
-        by_shape = [self.speedups(feeds, rounds) for feeds in self.job.feed_sets]
+        by_shape = [self.take_turns(feeds, rounds) for feeds in self.job.feed_sets]
         before, after = self.symbols(self.baseline), self.symbols(self.candidate)
         measurements = {}
         for name in set().union(*by_shape):
-            speedups = [each[name] for each in by_shape if name in each]
+            rounds_of = [each[name] for each in by_shape if name in each]
+            speedups = [paired_speedup(*times) for times in rounds_of]
+            floor = statistics.geometric_mean(paired_speedup(*times, 0.75) for times in rounds_of)
             # A gain at one shape does not pay for a loss at another.
             worst = min(speedups)
             speedup = worst if worst < SLOWER else statistics.geometric_mean(speedups)
-            measurements[name] = Measurement(speedup, before.get(name) != after.get(name))
+            measurements[name] = Measurement(speedup, floor, before.get(name) != after.get(name))
         return measurements
 
     def open(self, assignment: Assignment) -> InferenceSession:
@@ -177,7 +181,7 @@ class _Bench:
             best = {key: list(map(min, us, best.get(key, us))) for key, us in times.items() if us}
         return best
 
-    def speedups(self, feeds: Feeds, rounds: int) -> dict[str, float]:
+    def take_turns(self, feeds: Feeds, rounds: int) -> dict[str, tuple[Rounds, Rounds]]:
         before: list[dict[str, list[float]]] = []
         after: list[dict[str, list[float]]] = []
         for index in range(rounds):
@@ -185,13 +189,13 @@ class _Bench:
             for session, times in reversed(turns) if index % 2 else turns:
                 times.append(self.turn(session, feeds))
         return {
-            name: paired_speedup([turn[name] for turn in before], [turn[name] for turn in after])
+            name: ([turn[name] for turn in before], [turn[name] for turn in after])
             for name in before[0].keys() & after[0].keys()
         }
 
 
-def paired_speedup(before: Sequence[Sequence[float]], after: Sequence[Sequence[float]]) -> float:
-    """From each round's times of each call.
+def paired_speedup(before: Rounds, after: Rounds, quantile: float = 0.5) -> float:
+    """The speed-up that this share of the rounds reached.
 
     Pairing the rounds cancels changes in the machine's speed. Pairing the calls too means that
     an interruption spoils one call of a round, not the round.
@@ -200,7 +204,7 @@ def paired_speedup(before: Sequence[Sequence[float]], after: Sequence[Sequence[f
     if old.shape != new.shape:  # another algorithm, with other calls
         old, new = old.sum(axis=1, keepdims=True), new.sum(axis=1, keepdims=True)
     costs = np.median(old, axis=0)
-    return float(costs.sum() / (costs * np.median(new / old, axis=0)).sum())
+    return float(costs.sum() / (costs * np.quantile(new / old, quantile, axis=0)).sum())
 
 
 _bench: _Bench  # exists only in the worker

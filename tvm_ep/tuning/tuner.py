@@ -17,13 +17,11 @@ from tvm_ep.options import Options
 from tvm_ep.runtime import atomic, cpu, tuning_log
 from tvm_ep.runtime.tuning_log import Knobs, Record
 from tvm_ep.tuning.search import Search, Workload
-from tvm_ep.tuning.trials import WHOLE_MODEL, Baseline, Feeds, Job, Measurement, Trials
+from tvm_ep.tuning.trials import SLOWER, WHOLE_MODEL, Baseline, Feeds, Job, Measurement, Trials
 
 logger = logging.getLogger(__name__)
 
-MIN_GAIN = 1.03
-"""Less than this is within the noise of a paired measurement."""
-
+_MIN_GAIN = 1.03  # less is within the noise of a paired measurement
 _SCREENING_ROUNDS, _CONFIRMING_ROUNDS, _FINAL_ROUNDS = 3, 7, 11
 _HANG_FACTOR, _MIN_HANG_S = 4, 30  # a step that takes so much longer than the first compile hangs
 
@@ -177,7 +175,7 @@ class Tuner:
         return []
 
     def _conclude(self, baseline: Baseline) -> None:
-        """Keep the winners that still win in a new session, if the whole model is no slower."""
+        """Keep the winners that still win clearly in a new session, if the whole model is no slower."""
         before_ms = baseline.microseconds[WHOLE_MODEL] / 1e3
         winners = [each for each in self._search.workloads.values() if each.best != each.start]
         measurements: dict[str, Measurement] = {}
@@ -189,8 +187,9 @@ class Tuner:
             logger.warning("the winners are left out, as they fail together: %s", error)
         whole = measurements[WHOLE_MODEL].speedup if measurements else 1.0
         for each in winners:
-            if whole >= 1 / MIN_GAIN and _gains(measurements.get(each.name), over=1):
-                each.speedup = measurements[each.name].speedup
+            own = measurements.get(each.name)
+            if own and _gains(own, over=1) and own.floor > 1 and whole >= SLOWER:
+                each.speedup = own.speedup
             else:
                 each.best, each.speedup = each.start, 1.0
         kept = any(each.best != each.start for each in winners)
@@ -209,7 +208,7 @@ class Tuner:
 def _gains(measurement: Measurement | None, over: float) -> bool:
     if measurement is None or not measurement.code_changed:
         return False
-    return measurement.speedup >= over * MIN_GAIN
+    return measurement.speedup >= over * _MIN_GAIN
 
 
 class _Log:
