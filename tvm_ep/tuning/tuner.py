@@ -175,7 +175,7 @@ class Tuner:
         return []
 
     def _conclude(self, baseline: Baseline) -> None:
-        """Keep the winners that still win clearly in a new session, if the whole model is no slower."""
+        """Keep the winners that win clearly in a new session, if the whole model is no slower."""
         before_ms = baseline.microseconds[WHOLE_MODEL] / 1e3
         winners = [each for each in self._search.workloads.values() if each.best != each.start]
         measurements: dict[str, Measurement] = {}
