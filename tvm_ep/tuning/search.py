@@ -36,6 +36,10 @@ class Workload:
     def family(self) -> str:
         return self.name.partition(" ")[0]
 
+    @property
+    def after_us(self) -> float:
+        return self.before_us / self.speedup
+
     def is_new(self, knobs: Knobs) -> bool:
         return knobs not in (self.best, self.start, *self.tried, *self.tried_earlier)
 

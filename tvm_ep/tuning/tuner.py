@@ -14,8 +14,9 @@ from typing import Any
 from tvm_ep.errors import OptionError, TvmEpError
 from tvm_ep.measure import sessions, timing
 from tvm_ep.options import Options
-from tvm_ep.runtime import atomic, cpu, tuning_log
-from tvm_ep.runtime.tuning_log import Knobs, Record
+from tvm_ep.runtime import tuning_log
+from tvm_ep.runtime.tuning_log import Knobs
+from tvm_ep.tuning.output import OutputLog
 from tvm_ep.tuning.search import Search, Workload
 from tvm_ep.tuning.trials import SLOWER, WHOLE_MODEL, Baseline, Feeds, Job, Measurement, Trials
 
@@ -85,7 +86,7 @@ class Tuner:
         self._model, self._feed_sets, self._seconds = model, feed_sets, minutes * 60
         self._threads = threads or timing.physical_cores()
         self._options = provider_options
-        self._log = _Log(output, options.target, self._threads)
+        self._log = OutputLog(output, options.target, self._threads)
         self._start = tuning_log.knobs_for(options.tuning_file_path, options.target)
         self._start |= self._log.knobs()
         self._search = Search([])
@@ -117,7 +118,7 @@ class Tuner:
 
     def result(self) -> TuningResult:
         kernels = [
-            KernelResult(w.name, w.best, w.before_us, w.before_us / w.speedup, len(w.tried))
+            KernelResult(w.name, w.best, w.before_us, w.after_us, len(w.tried))
             for w in self._search.workloads.values()
         ]
         return TuningResult(tuple(sorted(kernels, key=lambda k: -k.before_us)), *self._whole_ms)
@@ -198,9 +199,7 @@ class Tuner:
 
     def _status(self, count: int) -> str:
         workloads = self._search.workloads.values()
-        speedup = sum(w.before_us for w in workloads) / sum(
-            w.before_us / w.speedup for w in workloads
-        )
+        speedup = sum(w.before_us for w in workloads) / sum(w.after_us for w in workloads)
         tried = sum(len(each.tried) for each in workloads)
         return f"Trying {count} candidates; after {tried}, the kernels are {speedup:.2f}x as fast"
 
@@ -209,36 +208,3 @@ def _gains(measurement: Measurement | None, over: float) -> bool:
     if measurement is None or not measurement.code_changed:
         return False
     return measurement.speedup >= over * _MIN_GAIN
-
-
-class _Log:
-    """The file being written: the lines that it had, then a record for each workload."""
-
-    def __init__(self, path: Path, target: str, threads: int) -> None:
-        self._path, self._threads = path, threads
-        self._host = "" if tuning_log.cpu_name(target) else cpu.host().model
-        self._earlier_text = tuning_log.read_text(path).strip() if path.exists() else ""
-        records = tuning_log.read(path) if self._earlier_text else []
-        if self._earlier_text and not records:
-            raise OptionError(f"{path} exists and is not a tuning log; choose another file")
-        if not os.access(path.parent, os.W_OK):
-            raise OptionError(f"cannot write {path}: its folder is missing or read-only")
-        self._earlier = [record for record in records if record.applies_to(target)]
-
-    def knobs(self) -> dict[str, Knobs]:
-        return {record.workload: record.knobs for record in self._earlier}
-
-    def tried(self, workload: str) -> list[Knobs]:
-        same = [r for r in self._earlier if (r.workload, r.threads) == (workload, self._threads)]
-        return [knobs for record in same for knobs in record.tried]
-
-    def save(self, search: Search, cpu_name: str) -> None:
-        lines = [self._earlier_text + "\n"] if self._earlier_text else []
-        for each in search.workloads.values():
-            if each.tried:
-                times = round(each.before_us, 1), round(each.before_us / each.speedup, 1)
-                identity = cpu_name, self._host, self._threads
-                lines.append(Record(each.name, each.best, *identity, *times, each.tried).to_line())
-        if lines:
-            with atomic.replacing(self._path) as file:
-                file.write("".join(lines).encode())
