@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 INTERRUPTED = "[tvm_ep] KeyboardInterrupt"
 """Ctrl-C crosses ORT as a status with this message."""
 
-_OLDEST_ORT = (1, 25)  # the first whose `providers` argument takes a plugin's name
+_OLDEST_ORT = (1, 32)  # the oldest that the tests pass on; 1.25 loses a fused If's outer values
 _REGISTERED_AS = "tvm_ep"
 
 _registering = ProcessLock()

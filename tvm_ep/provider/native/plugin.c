@@ -179,7 +179,7 @@ EXPORT OrtStatus *CreateEpFactories(const char *registered_as, const OrtApiBase 
 
   if (!(ort_api = base->get_api(ORT_API_VERSION))) {
     ort_api = base->get_api(1); /* enough to make a status */
-    return CreateStatus(ORT_FAIL, "[tvm_ep] onnxruntime is too old: install 1.25 or later");
+    return CreateStatus(ORT_FAIL, "[tvm_ep] onnxruntime is too old: upgrade it");
   }
   if (!create_provider)
     return CreateStatus(ORT_FAIL, "[tvm_ep] works only in Python, through the tvm_ep package");
