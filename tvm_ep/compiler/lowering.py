@@ -1,5 +1,6 @@
 """Walks an ONNX graph, and has each node's operator build its steps."""
 
+import math
 from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -35,10 +36,9 @@ def symbols_in(tensor: Tensor) -> set[Symbol]:
 class Lowering:
     def __init__(self, model: onnx.ModelProto, graph: Graph, exclude: Collection[str] = ()) -> None:
         self.graph, self.exclude = graph, exclude
-        self.opsets = {
-            entry.domain.removeprefix("ai.onnx"): entry.version for entry in model.opset_import
-        }
-        # The symbols that stand for values computed within the graph, and the tensors that hold them.
+        standard = (each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+        self.opset = next(standard, onnx.defs.onnx_opset_version())
+        # The symbols that stand for values computed in the graph, and the tensors that hold them.
         self.origins: dict[Symbol, str] = {}
 
     def add_constants(self, body: onnx.GraphProto, scope: Scope) -> None:
@@ -57,8 +57,7 @@ class Lowering:
         inputs = [find(scope, name) if name else None for name in node.input]
         attributes = {each.name: self._attribute(each, node, scope) for each in node.attribute}
         self._enter(node)
-        opset = self.opsets.get(node.domain.removeprefix("ai.onnx"), 1)
-        results = operator.lower(inputs, attributes, opset, tuple(map(bool, node.output)))
+        results = operator.lower(inputs, attributes, self.opset, tuple(map(bool, node.output)))
         for name, result in zip(node.output, results, strict=False):
             if name:
                 scope[name] = self._settle(result, name)
@@ -69,9 +68,10 @@ class Lowering:
 
     def _settle(self, tensor: Tensor, name: str) -> Tensor:
         if tensor.content is None and signature.may_hold_sizes(tensor):
-            symbols = [Symbol(f"value{i}", signed=True) for i in range(int(tensor.size))]  # type: ignore[arg-type]
+            shape = tensor.static_shape
+            symbols = [Symbol(f"value{i}", signed=True) for i in range(math.prod(shape))]
             self.origins |= dict.fromkeys(symbols, name)
-            tensor.content = np.array(symbols, object).reshape(tensor.shape)  # type: ignore[arg-type]
+            tensor.content = np.array(symbols, object).reshape(shape)
         elif tensor.content is not None and not tensor.recipe and not symbols_in(tensor):
             return from_sizes(tensor.content, tensor.dtype)
         return tensor
@@ -119,13 +119,10 @@ def find(scope: Scope, name: str) -> Tensor:
 
 def _constant(initializer: onnx.TensorProto) -> Tensor:
     dtype, shape = signature.dtype_of(initializer.data_type), tuple(initializer.dims)
-    stored = {field.name for field, _ in initializer.ListFields()} - {
-        "data_location",
-        "external_data",
-    }
+    fields = {field.name for field, _ in initializer.ListFields()} - {"external_data"}
     if 0 in shape:
         return constant(np.zeros(shape, dtype))
-    if any(name.endswith("_data") for name in stored):
+    if any(name.endswith("_data") for name in fields):
         return constant(onnx.numpy_helper.to_array(initializer))
     return weight(Recipe("source", shape, dtype, argument=(initializer.name,)))
 

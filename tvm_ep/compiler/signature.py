@@ -1,11 +1,12 @@
 """A tensor's type as ONNX writes it, and as the compiler knows it.
 
 A partition's inputs carry what the whole graph has shown: equal sizes have one name, and a small
-integer tensor's `doc_string` lists its values, as numbers or such names. All of it is guarded.
+tensor's `doc_string` lists its known values, as numbers or such names. All of it is guarded.
 """
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -13,7 +14,7 @@ import onnx
 from tvm_ep.compiler.ir.assumptions import Assumptions, UnsupportedError
 from tvm_ep.compiler.ir.folding import SIZE_TYPES
 from tvm_ep.compiler.ir.graph import Tensor
-from tvm_ep.compiler.ir.sizes import Size, Symbol, never_negative
+from tvm_ep.compiler.ir.sizes import Size, Sym, Symbol, never_negative
 from tvm_ep.runtime.recipe import Array
 
 FLOATS = ("float32", "float64", "float16")
@@ -24,7 +25,7 @@ ANY = (*NUMBERS, "bool")
 _DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in ANY}
 _MOST_VALUES = 16  # in a tensor that may be read as sizes
 _VALUES = "values: "
-_SIGNED = "signed"
+_SIGNED, _UNSIGNED = "signed", "size"
 
 
 def dtype_of(code: int) -> str:
@@ -35,55 +36,64 @@ def dtype_of(code: int) -> str:
     return _DTYPES[code]
 
 
+def has_rank(kind: onnx.TypeProto) -> bool:
+    return kind.HasField("tensor_type") and kind.tensor_type.HasField("shape")
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return tensor.is_static and math.prod(tensor.static_shape) <= _MOST_VALUES
+
+
 def may_hold_sizes(tensor: Tensor) -> bool:
-    size = tensor.size
-    return (
-        tensor.dtype in SIZE_TYPES
-        and tensor.is_static
-        and isinstance(size, int)
-        and size <= _MOST_VALUES
-    )
+    return tensor.dtype in SIZE_TYPES and _is_small(tensor)
 
 
 class Reader:
     """Makes the tensors that come into a graph, with one symbol for each named size."""
 
-    def __init__(self, example: Mapping[str, Array] | None = None) -> None:
-        self.example = example
-        self.symbols: dict[tuple[object, int | None], Symbol] = {}
+    def __init__(
+        self, example: Mapping[str, Array] | None = None, named: Mapping[str, Size] | None = None
+    ) -> None:
+        self._example = example
+        self._named = {} if named is None else named  # the sizes that already have a name
+        self._symbols: dict[tuple[object, int | None], Symbol] = {}
 
     def read(self, info: onnx.ValueInfoProto, sizes: Assumptions) -> Tensor:
         if not info.type.HasField("tensor_type"):
             raise UnsupportedError(f"'{info.name}' is not a tensor")
         kind = info.type.tensor_type
         dtype = dtype_of(kind.elem_type)
-        if not kind.HasField("shape"):
+        if not has_rank(info.type):
             raise UnsupportedError(f"the rank of '{info.name}' is not known")
         dims = [d.dim_value if d.HasField("dim_value") else d.dim_param for d in kind.shape.dim]
-        given = None if self.example is None else self.example[info.name]
-        if given is not None and given.ndim != len(dims):
-            dims = [""] * given.ndim
+        given = None if self._example is None else self._example[info.name]
+        if given is not None:
+            dims = _corrected(dims, given)
         actual = [None] * len(dims) if given is None else given.shape
         shape = [
             self._size("" if dim == -1 else dim, (info.name, axis), value, False, sizes)
             for axis, (dim, value) in enumerate(zip(dims, actual, strict=True))
         ]
         tensor = Tensor(shape, dtype, info.name)
-        if may_hold_sizes(tensor):
-            tensor.content = self._content(info, tensor, given, sizes)
-        return tensor
-
-    def _content(
-        self, info: onnx.ValueInfoProto, tensor: Tensor, given: Array | None, sizes: Assumptions
-    ) -> Array:
-        content = np.empty(tensor.shape, object)  # type: ignore[type-var]
         text = info.doc_string
         hints = json.loads(text.removeprefix(_VALUES)) if text.startswith(_VALUES) else []
+        if may_hold_sizes(tensor):
+            tensor.content = self._integers(tensor, hints, given, sizes)
+        elif hints and dtype in FLOATS and _is_small(tensor):
+            floats = np.array(hints) if given is None else given
+            if np.isfinite(floats).all():
+                tensor.content = floats.astype(object).reshape(tensor.static_shape)
+        return tensor
+
+    def _integers(
+        self, tensor: Tensor, hints: Sequence[int | str], given: Array | None, sizes: Assumptions
+    ) -> Array:
+        content = np.empty(tensor.static_shape, object)
         for i, hint in enumerate(hints if len(hints) == content.size else [""] * content.size):
             value = None if given is None else int(given.flat[i])
-            signed = not isinstance(hint, str) or not hint or hint.startswith(_SIGNED)
-            signed = (signed and tensor.dtype != "bool") or (value or 0) < 0
-            content.flat[i] = self._size(hint, (info.name, "value", i), value, signed, sizes)
+            is_size = isinstance(hint, str) and hint.startswith(_UNSIGNED) and (value or 0) >= 0
+            signed = not is_size and tensor.dtype != "bool"
+            content.flat[i] = self._size(hint, (tensor.name, "value", i), value, signed, sizes)
         return content
 
     def _size(
@@ -91,28 +101,42 @@ class Reader:
     ) -> Size:
         if isinstance(hint, int) and value in (None, hint):
             return hint
+        if isinstance(hint, str) and hint in self._named:
+            return self._named[hint]
         key = (hint if isinstance(hint, str) and hint else place, value)
-        symbol = self.symbols.setdefault(key, Symbol(f"n{len(self.symbols)}", signed))
+        symbol = self._symbols.setdefault(key, Symbol(f"n{len(self._symbols)}", signed))
         if value is not None:
             sizes.example[symbol] = value
         return sizes.known.get(symbol, symbol)
+
+
+def _corrected(dims: list[int | str], given: Array) -> list[int | str]:
+    """Declared dimensions may have been a guess. A list of sizes must stay one, of known length."""
+    is_static = all(isinstance(dim, int) and dim >= 0 for dim in dims)
+    if is_static and given.dtype.name in SIZE_TYPES and given.size <= _MOST_VALUES:
+        return list(given.shape)
+    return dims if len(dims) == given.ndim else [""] * given.ndim
 
 
 class Writer:
     """Describes tensors for `Reader`."""
 
     def __init__(self) -> None:
+        self.sizes: dict[str, Size] = {}  # by the names that it has given them
         self._names: dict[Size, str] = {}
 
     def _hint(self, size: Size) -> int | str:
-        if isinstance(size, int):
+        if not isinstance(size, Sym):
             return size
-        kind = "size" if never_negative(size) else _SIGNED
-        return self._names.setdefault(size, f"{kind}{len(self._names)}")
+        if size not in self._names:
+            name = f"{_UNSIGNED if never_negative(size) else _SIGNED}{len(self._names)}"
+            self._names[size], self.sizes[name] = name, size
+        return self._names[size]
 
     def write(self, name: str, tensor: Tensor) -> onnx.ValueInfoProto:
         code = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
         info = onnx.helper.make_tensor_value_info(name, code, list(map(self._hint, tensor.shape)))
-        if tensor.content is not None and may_hold_sizes(tensor):
+        is_scales = tensor.dtype in FLOATS and tensor.rank <= 1 and _is_small(tensor)
+        if tensor.content is not None and (may_hold_sizes(tensor) or is_scales):
             info.doc_string = _VALUES + json.dumps(list(map(self._hint, tensor.content.flat)))
         return info

@@ -43,6 +43,11 @@ class Target:
         """Intel's cores take a hundred times as long over them. AMD's and Arm's do not."""
         return self.architecture == "x86_64" and not self.name.startswith("znver")
 
+    @property
+    def splits_vectors(self) -> bool:
+        """Whether a full vector takes two turns, so that half a one costs half as much."""
+        return self.name == "znver4" and self.vector_bytes == 64
+
     def lanes(self, itemsize: int = 4) -> int:
         return self.vector_bytes // itemsize
 

@@ -214,6 +214,11 @@ class Code(Values):
         new = self._now(value, width_of(variable))
         self.function.assign(register, new if mask is None else tirx.Select(mask, new, register))
 
+    def shuffle(self, a: Expr, b: Expr, picks: Sequence[int]) -> Expr:
+        """Picks lanes from two vectors laid end to end."""
+        mixed = operations.shuffle([self._now(a), self._now(b)], picks)
+        return self._register(self.function.keep(mixed), a, 0)
+
     def across(self, kind: str, vector: Expr) -> Expr:
         """The reduction of a vector's lanes."""
         total = self._across(kind, self._now(vector), width_of(vector))

@@ -7,7 +7,17 @@ The coefficients are least-squares fits of the relative error at Chebyshev point
 import math
 from collections.abc import Callable, Sequence
 
-from tvm_ep.compiler.ir.expr import Expr, apply, clamp, const, fma, guarded, node, where
+from tvm_ep.compiler.ir.expr import (
+    Expr,
+    apply,
+    by_reciprocals,
+    clamp,
+    const,
+    fma,
+    guarded,
+    node,
+    where,
+)
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _LN2_HIGH = 0.693359375  # few enough bits that a multiple of it is exact
@@ -63,10 +73,9 @@ def exp(x: Expr) -> Expr:
 
 def decay(x: Expr) -> Expr:
     """exp(x) for x <= 0, as in a softmax. What would be subnormal, and so slow, is 0."""
-    vanishes = x < -87.0
-    fraction, exponent = _split_exp(where(vanishes, 0.0, x))
+    fraction, exponent = _split_exp(x)
     scale = _power_of_two(exponent)
-    return where(vanishes, 0.0, fma(fraction, scale, scale))
+    return where(x < -87.0, 0.0, fma(fraction, scale, scale))
 
 
 def expm1(x: Expr) -> Expr:
@@ -134,7 +143,7 @@ def expand(name: str, args: Sequence[Expr]) -> Expr:
     """A function that no instruction computes, in terms of those that one does."""
     x = args[0]
     if x.dtype == "float32" and name in POLYNOMIALS:
-        return POLYNOMIALS[name](x)
+        return POLYNOMIALS[name](by_reciprocals(x) if name in ("erf", "tanh") else x)
     if name == "sigmoid":
         return 1.0 / (apply("exp", -x) + 1.0)
     return node("library", x.dtype, "exp" if name == "decay" else name, *args)

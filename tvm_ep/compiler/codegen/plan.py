@@ -60,7 +60,8 @@ def _read_inputs(code: PackedCode, graph: Graph) -> list[Expr]:
                 Expr.__and__, (shape[a].equals(n) for a, n in enumerate(tensor.shape)), TRUE
             )
             values = enumerate(tensor.content.flat)
-            expected += [(v, guarded(fits, data[i].astype("int64"), 0)) for i, v in values]
+            wide = "float64" if data[0].is_float else "int64"
+            expected += [(v, guarded(fits, data[i].astype(wide), 0)) for i, v in values]
     differences = []
     for size, actual in expected:
         if isinstance(size, Symbol) and size not in code.bound:

@@ -63,6 +63,21 @@ class Assumptions:
         self._guard(size - limit if answer else limit - size - 1, exact=False)
         return answer
 
+    def usually_at_least(self, size: Size, limit: Size) -> bool:
+        """As `at_least`, but without an example the answer is yes wherever that is possible."""
+        if self.has_example or bounds(size - limit)[1] < 0:
+            return self.at_least(size, limit)
+        self._guard(size - limit, exact=False)
+        return True
+
+    def usually_equal(self, a: Sequence[Size], b: Sequence[Size]) -> bool:
+        """Whether two shapes are equal, or without an example may be. Only a yes is guarded."""
+        if not all(map(self._may_equal, a, b)):
+            return False
+        for pair in zip(a, b, strict=True):
+            self._equate(*pair)
+        return True
+
     def are_equal(self, a: Size, b: Size) -> bool:
         """Whether a == b. The answer is guarded."""
         return self.at_least(a, b) and self.at_least(b, a)

@@ -87,7 +87,7 @@ class Expr(Term):
 
 
 class Pointer(Term):
-    """An address, and the type of what lies there. `pointer[i]` is the expression for an element."""
+    """An address, and the type of what lies there. `pointer[i]` is an element's expression."""
 
     def __init__(self, address: Size, dtype: str) -> None:
         super().__init__((address, dtype))
@@ -146,7 +146,8 @@ def lift(value: Value, dtype: str = "int64") -> Expr:
 def as_index(value: Expr) -> Size:
     value = value.astype("int64")
     if value.op in ("const", "index"):
-        return value.args[0]  # type: ignore[no-any-return]
+        size: Size = value.args[0]
+        return size
     return interned(("computed", value), lambda: Computed((value,)))
 
 
@@ -229,6 +230,19 @@ def fill(value: Expr, result: Expr, name: str = "") -> Expr:
     """Puts a kernel's raw result in the place of the hole."""
     gap = hole(result.dtype, name)
     return rewrite(value, lambda term, _: result if term is gap else None)
+
+
+def by_reciprocals(value: Expr) -> Expr:
+    """Multiplies where it, or a term of its sum, would divide by a constant.
+
+    That can change the last bit, so it is only for the argument of a smooth function.
+    """
+    if value.op == "add" and any(term.op == "div" for term in value.args):
+        return apply(value.op, *map(by_reciprocals, value.args))
+    if value.op == "div" and value.is_float and value.args[1].op == "const":
+        divisor = value.args[1].args[0]
+        return value.args[0] * (1 / divisor) if 1e-30 < abs(divisor) < 1e30 else value
+    return value
 
 
 def identity_of(kind: str, dtype: str) -> Expr:

@@ -14,6 +14,7 @@ from tvm_ep.runtime.recipe import Array
 
 MOST_FOLDED = 64
 SIZE_TYPES = ("int64", "int32", "bool")
+_MOST_TERMS = 32  # in a size; a product of sums would otherwise grow without bound
 
 
 class _UnknownError(Exception):
@@ -21,7 +22,7 @@ class _UnknownError(Exception):
 
 
 def _truncated(a: Size, b: Size) -> Size:
-    if not never_negative(b):
+    if b == 0 or not never_negative(b):
         raise _UnknownError
     return maximum(a, 0) // b - maximum(-a, 0) // b
 
@@ -46,7 +47,12 @@ _ON_SIZES: dict[str, Callable[..., Size]] = {
     "less_equal": lambda a, b: _sign(b - a + 1),
     "equal": lambda a, b: 1 - _sign(a - b) - _sign(b - a),
 }
-_ON_TRUTHS: dict[str, Callable[..., Size]] = {"and": minimum, "or": maximum, "not": lambda a: 1 - a}
+_ON_TRUTHS: dict[str, Callable[..., Size]] = {
+    "and": minimum,
+    "or": maximum,
+    "xor": lambda a, b: maximum(a, b) - minimum(a, b),
+    "not": lambda a: 1 - a,
+}
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -78,10 +84,14 @@ def fold(shape: Sequence[Size], axes: Sequence[Size], value: Expr) -> Array | No
 def _evaluate(value: Expr, done: dict[Expr, Any]) -> Any:
     if value not in done:
         result = _compute(value, lambda inner: _evaluate(inner, done))
-        if isinstance(result, Sym) and value.dtype not in SIZE_TYPES:
+        if isinstance(result, Sym) and not _is_kept(result, value.dtype):
             raise _UnknownError
         done[value] = result if isinstance(result, Sym) else _rounded(result, value.dtype)
     return done[value]
+
+
+def _is_kept(size: Sym, dtype: str) -> bool:
+    return dtype in SIZE_TYPES and len(size.terms) <= _MOST_TERMS
 
 
 def _rounded(number: Any, dtype: str) -> Any:
@@ -114,9 +124,7 @@ def _compute(value: Expr, evaluate: Callable[[Expr], Any]) -> Any:
         return flag * evaluate(args[1]) + (1 - flag) * evaluate(args[2])
     operands = [evaluate(arg) for arg in args if isinstance(arg, Expr)]
     if op == "cast":
-        (operand,) = operands
-        is_test = value.dtype == "bool" and isinstance(operand, Sym)
-        return _sign(operand) + _sign(-operand) if is_test else operand
+        return _cast(operands[0], args[0].dtype, value.dtype)
     if args[0].is_float and op in _ON_NUMBERS:
         with np.errstate(all="ignore"):
             return _ON_NUMBERS[op](*(np.array(x, value.dtype) for x in operands))
@@ -124,6 +132,16 @@ def _compute(value: Expr, evaluate: Callable[[Expr], Any]) -> Any:
     if args[0].is_float or op not in table:
         raise _UnknownError
     return table[op](*operands)
+
+
+def _cast(operand: Any, source: str, dtype: str) -> Any:
+    if not isinstance(operand, Sym):
+        return operand
+    if dtype == "bool":
+        return _sign(operand) + _sign(-operand)
+    if (source, dtype) == ("int64", "int32") and not never_negative(operand):
+        raise _UnknownError  # data, unlike a size, may wrap around
+    return operand
 
 
 def _element(tensor: Tensor, index: Sequence[Size]) -> Any:
@@ -143,4 +161,6 @@ def _reduce(value: Expr, evaluate: Callable[[Expr], Any]) -> Any:
     for count, index in enumerate(itertools.product(*map(range, extents))):
         item = evaluate(substitute(body, dict(zip(axes, index, strict=True))))
         result = _ON_SIZES[kind](result, item) if count else item
+        if isinstance(result, Sym) and not _is_kept(result, value.dtype):
+            raise _UnknownError
     return result

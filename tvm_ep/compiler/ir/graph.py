@@ -57,6 +57,12 @@ class Tensor:
     def is_static(self) -> bool:
         return all(isinstance(size, int) for size in self.shape)
 
+    @property
+    def static_shape(self) -> tuple[int, ...]:
+        """The shape of a tensor that `is_static`, as plain integers."""
+        assert self.is_static
+        return tuple(size for size in self.shape if isinstance(size, int))
+
     def __getitem__(self, index: Size | Sequence[Size]) -> Expr:
         index = index if isinstance(index, Sequence) else (index,)
         pairs = zip(index, self.shape, strict=True)
@@ -81,7 +87,7 @@ def loads(value: Any) -> list[Expr]:
 
 
 Branch = tuple[tuple[Tensor, bool], ...]
-"""The conditions of the enclosing `If` nodes, outermost first, and the value that each must have."""
+"""The conditions of the enclosing `If` nodes, outermost first, and the value each must have."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +110,7 @@ class Step:
 
 @dataclass(eq=False)
 class Graph:
-    """Steps in the order in which they run. Lowering appends to it, and passes replace its steps."""
+    """Steps in the order in which they run. Lowering appends to it; passes replace its steps."""
 
     sizes: Assumptions
     settings: Settings = field(default_factory=Settings)

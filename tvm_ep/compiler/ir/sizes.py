@@ -223,7 +223,7 @@ def round_up(size: Size, multiple: Size) -> Size:
 
 
 def floordiv(a: Size, b: Size) -> Size:
-    """For a positive divisor. Any other counts as 1, so that an empty tensor's index is harmless."""
+    """For a positive divisor. Any other counts as 1, so an empty tensor's index is harmless."""
     if isinstance(b, int):
         return a if b <= 1 else a // b if isinstance(a, int) else _divide_by_constant(a, b)
     quotient, rest = _long_division(a, b)

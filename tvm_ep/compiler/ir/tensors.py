@@ -88,9 +88,8 @@ def pointwise(function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
 def derived(result: Tensor, step: str, *operands: Tensor, argument: Sequence[Any] = ()) -> Tensor:
     """Notes that `result` can also be made at load, if all its operands can."""
     recipes = tuple(tensor.recipe for tensor in operands if tensor.recipe)
-    shape = tuple(size for size in result.shape if isinstance(size, int))
-    if len(recipes) == len(operands) and len(shape) == result.rank:
-        result.recipe = Recipe(step, shape, result.dtype, recipes, tuple(argument))
+    if len(recipes) == len(operands) and result.is_static:
+        result.recipe = Recipe(step, result.static_shape, result.dtype, recipes, tuple(argument))
     return result
 
 
@@ -111,7 +110,7 @@ def in_row_major(tensor: Tensor) -> Tensor:
 
 
 def arithmetic(step: str, a: Tensor, b: Tensor) -> Tensor:
-    """ "add", "sub", "mul" or "div"."""
+    """`step` is "add", "sub", "mul" or "div"."""
     result = pointwise(getattr(operator, "truediv" if step == "div" else step), a, b)
     return derived(result, step, a, b) if step != "div" or "float" in a.dtype else result
 

@@ -36,7 +36,7 @@ def interned(key: Hashable, make: Callable[[], T]) -> T:
         term = _known.get(key)
         if term is None:
             term = _known[key] = make()
-    return term  # type: ignore[no-any-return]
+    return term
 
 
 def parts(value: Any) -> tuple[Any, ...]:
@@ -87,7 +87,7 @@ def rewrite(value: T, replace: Callable[[Any, Callable[[Any], Any]], Any]) -> T:
             done[item] = new
         return done[item]
 
-    return visit(value)  # type: ignore[no-any-return]
+    return visit(value)
 
 
 def substitute(value: T, axes: Mapping[Any, Any]) -> T:

@@ -7,11 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tvm_ep.compiler.ir.axes import is_dense_along
 from tvm_ep.compiler.ir.expr import (
     Expr,
     Pointer,
     address_of,
     below,
+    by_reciprocals,
     const,
     fill,
     guarded,
@@ -24,6 +26,7 @@ from tvm_ep.compiler.ir.term import substitute
 from tvm_ep.compiler.kernels.microkernel import Tile, point_at_rows
 from tvm_ep.compiler.kernels.pieces import finish
 from tvm_ep.compiler.kernels.softmax import COST_OF_A_SCORE, exponentiate
+from tvm_ep.compiler.kernels.transposing import WORDS, transpose_strip
 from tvm_ep.compiler.target import Target
 
 if TYPE_CHECKING:
@@ -126,7 +129,8 @@ class Attention(Kernel):
             return fill(substitute(function, {**at, self.key: j}), result)
 
         length, one = self.key.extent, const(1, row.dtype)
-        scale = exponentiate(code, row, length, lambda j: through(self.score, j, row[j]))
+        score = by_reciprocals(self.score)
+        scale = exponentiate(code, row, length, lambda j: through(score, j, row[j]))
         if self.probability is hole(row.dtype):
             return guarded(below(0, length), scale, one)
         for j in code.vectors(length):
@@ -135,9 +139,22 @@ class Attention(Kernel):
 
 
 def _pack(code: Code, tile: Tile, panels: Pointer, element: Expr, step: Axis, column: Axis) -> None:
-    with code.loop(ceildiv(column.extent, tile.width)) as panel, code.loop(step.extent) as i:
-        for j in code.vectors(tile.width, code.lane(tile.lanes, tile.lanes)):
-            position = panel * tile.width + j
-            value = substitute(element, {step: i, column: position})
-            place = panels[(panel * step.extent + i) * tile.width + j]
-            code.store(place, guarded(below(position, column.extent), value, 0))
+    """Columns past the end repeat the last one, or are zero. Their results are never read."""
+    is_transposed = is_dense_along(element, step) and not is_dense_along(element, column)
+    with code.loop(ceildiv(column.extent, tile.width)) as panel:
+
+        def place(i: Size, j: Size) -> Expr:
+            return panels[(panel * step.extent + i) * tile.width + j]
+
+        if is_transposed and element.dtype in WORDS:
+            i, j = Axis(step.extent), Axis(tile.width)
+            position = minimum(panel * tile.width + j, column.extent - 1)
+            with code.loop(ceildiv(step.extent, code.lanes)) as strip:
+                value = substitute(element, {step: i, column: position})
+                transpose_strip(code, place(i, j), value, i, j, strip)
+            return
+        with code.loop(step.extent) as row:
+            for lane in code.vectors(tile.width, code.lane(tile.lanes, tile.lanes)):
+                position = panel * tile.width + lane
+                given = substitute(element, {step: row, column: position})
+                code.store(place(row, lane), guarded(below(position, column.extent), given, 0))

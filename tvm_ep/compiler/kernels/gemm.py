@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from tvm_ep.compiler.ir.axes import reads
 from tvm_ep.compiler.ir.expr import (
     TRUE,
     Expr,
@@ -28,8 +32,8 @@ from tvm_ep.compiler.ir.sizes import (
 )
 from tvm_ep.compiler.ir.tensors import stretched
 from tvm_ep.compiler.ir.term import substitute
-from tvm_ep.compiler.kernels.microkernel import Tile
-from tvm_ep.compiler.kernels.pieces import finish, panel_columns, shared_blocks, start_of
+from tvm_ep.compiler.kernels.microkernel import Span, Tile
+from tvm_ep.compiler.kernels.pieces import Block, finish, panel_columns, shared_blocks, start_of
 from tvm_ep.compiler.target import Target
 
 if TYPE_CHECKING:
@@ -111,8 +115,10 @@ class Gemm(Kernel):
                 at = {self.batch: run.batch, self.row: run.first + i, self.tap: tap}
                 code.store(table[tap * block + i], substitute(start, at))
             weights = substitute(address_of(self.right.element), {self.batch: run.batch})
+            coming = self._next_block(code, run)
             with code.loop(run.panels, run.first_panel) as panel:
-                self._multiply(code, tile, table, run.rows, weights, panel, sums)
+                share = [span.part(panel - run.first_panel, run.panels) for span in coming]
+                self._multiply(code, tile, table, run.rows, weights, panel, sums, share)
                 first, count = panel_columns(tile, columns, panel)
                 with code.loop(run.rows) as i:
                     at = {self.batch: run.batch, self.row: run.first + i}
@@ -120,6 +126,22 @@ class Gemm(Kernel):
                         for j in code.vectors(count):
                             result = sums[i * tile.width + j]
                             finish(code, self, at | {self.column: first + j}, result)
+
+    def _next_block(self, code: Code, run: Block) -> list[Span]:
+        """Small weights stay in the cache. Then it is the rows that are worth prefetching."""
+        weights = self.column.extent * self.tap.extent * self.depth.extent
+        if not self.has_weights or bounds(weights)[1] * 4 > code.target.cache_bytes // 2:
+            return []
+        others = (r for r in reads(self.value) if {self.row, self.column} <= r.axes and not reads(r.args))
+        corner = {self.batch: run.batch, self.column: 0, self.depth: 0, self.tap: self.tap.extent - 1}
+        spans = []
+        for read in (self.left.element, self.store, *itertools.islice(others, 1)):
+            start, end = (
+                code.index(substitute(address_of(read), corner | {self.row: run.first + n * run.rows}))
+                for n in (1, 2)
+            )
+            spans.append(Span(start, code.index(maximum(end - start, 0))))
+        return spans
 
     def _multiply(
         self,
@@ -130,26 +152,31 @@ class Gemm(Kernel):
         weights: Size,
         panel: Size,
         sums: Pointer,
+        coming: Sequence[Span],
     ) -> None:
         """Takes a panel in parts: several short taps at once, or a long one in pieces."""
         taps, steps = self.tap.extent, self.depth.extent // tile.group
         pieces = maximum(ceildiv(steps, self.depth_block), 1)
         piece = ceildiv(steps, pieces)
         bundle = max(self.depth_block // steps, 1) if isinstance(steps, int) and steps else 1
-        step_bytes = (Pointer(0, tile.dtype) + 1).address
-        with code.loop(maximum(ceildiv(taps, bundle), 1)) as group, code.loop(pieces) as part:
+        groups, word = maximum(ceildiv(taps, bundle), 1), np.dtype(tile.dtype).itemsize
+        with code.loop(groups) as group, code.loop(pieces) as part:
             tap, done = group * bundle, part * piece
+            start = weights + ((panel * taps + tap) * steps + done) * tile.step_bytes
+            size = minimum(bundle, taps) * piece * tile.step_bytes
+            share = [span.part(group * pieces + part, groups * pieces) for span in coming]
             tile.multiply(
                 code,
                 table + tap * self.row_block,
                 rows,
                 minimum(piece, steps - done),
-                weights + ((panel * taps + tap) * steps + done) * tile.step_bytes,
+                start,
                 sums,
                 taps=minimum(bundle, taps - tap),
                 table_stride=self.row_block,
-                skip_bytes=done * step_bytes,
+                skip_bytes=done * word,
                 accumulate=group + part,
+                coming=share or Span(start + size, size).halves(),
             )
 
 

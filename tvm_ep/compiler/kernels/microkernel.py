@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -38,20 +39,22 @@ class Tile:
     def choose(
         target: Target, dtype: str, columns: Size, vectors: int | None = None, panel_dtype: str = ""
     ) -> Tile:
-        lanes = target.lanes(np.dtype(dtype).itemsize)
+        full = target.lanes(np.dtype(dtype).itemsize)
         # Without a dot-product instruction, bytes are unpacked into further registers.
         spare = 6 if panel_dtype == "int8" and not target.has_byte_dot else 1
 
-        def height(count: int) -> int:
-            return max(1, min(_MOST_ROWS, (target.registers - spare - count) // count))
-
-        def cost(count: int) -> float:
-            padded = round_up(columns, count * lanes)
-            loads_per_multiply = 1 / count + 1 / height(count)
+        def cost(tile: Tile) -> float:
+            padded = round_up(columns, tile.width)
+            loads_per_multiply = (1 / tile.vectors + 1 / tile.height) * full / tile.lanes
             return (padded if isinstance(padded, int) else 1) * (1 + loads_per_multiply / 4)
 
-        count = vectors or min(range(1, _MOST_VECTORS + 1), key=cost)
-        return Tile(dtype, panel_dtype or dtype, height(count), count, lanes)
+        def tile(count: int, lanes: int) -> Tile:
+            height = max(1, min(_MOST_ROWS, (target.registers - spare - count) // count))
+            return Tile(dtype, panel_dtype or dtype, height, count, lanes)
+
+        counts = [vectors] if vectors else range(1, _MOST_VECTORS + 1)
+        widths = [full, full // 2] if target.splits_vectors and not vectors else [full]
+        return min((tile(count, lanes) for count in counts for lanes in widths), key=cost)
 
     @property
     def width(self) -> int:
@@ -90,16 +93,16 @@ class Tile:
         table_stride: Size = 0,
         skip_bytes: Size = 0,
         accumulate: Size = 0,
-        ahead: Size | None = None,
+        coming: Sequence[Span] = (),
     ) -> None:
-        """Sets, or adds to, `rows` rows of `sums`. Meanwhile it prefetches from `ahead` on.
+        """Sets, or adds to, `rows` rows of `sums`. Meanwhile it prefetches what is `coming`.
 
         A row is `taps` runs of `steps` steps. Each run starts `skip_bytes` after its pointer.
         """
-        ahead = panel + taps * steps * self.step_bytes if ahead is None else ahead
         stride = self.width if sums_stride is None else sums_stride
-        operands = (table.address, table_stride, skip_bytes, taps, steps, panel)
-        code.call(self, rows, *operands, sums.address, stride, accumulate, ahead)
+        left = (table.address, table_stride, skip_bytes, taps, steps)
+        operands = _Operands(rows, *left, panel, sums.address, stride, accumulate)
+        code.call(_Multiply(self, len(coming)), *operands, *(n for span in coming for n in span))
 
     def multiply_panels(
         self,
@@ -119,59 +122,90 @@ class Tile:
                 code, table, rows, steps, start, sums + panel * self.width, sums_stride=stride
             )
 
-    def emit(self, code: Code, rows: Size, *operands: Size) -> None:
-        tiles = code.index(rows // self.height)
-        # Spread over all the tiles, the prefetches cover as much as this call reads.
-        pace = code.index(
-            minimum(_CACHE_LINE, ceildiv(self.step_bytes, ceildiv(rows, self.height)))
-        )
-        with code.loop(tiles) as tile:
-            self._tile(code, self.height, tile, pace, *operands)
-        for height in range(1, self.height):
-            rest = rows - tiles * self.height
-            with code.when(below(height - 1, rest) & below(rest, height + 1)):
-                self._tile(code, height, tiles, pace, *operands)
 
-    def _tile(self, code: Code, height: int, tile: Size, pace: Size, *operands: Size) -> None:
-        table, table_stride, skip_bytes, taps, steps, panel, sums, stride, accumulate, ahead = (
-            operands
-        )
-        word = self.dtype if self.group > 1 else self.panel_dtype
-        lane, first = code.lane(self.lanes, self.lanes), tile * self.height
-        out = Pointer(sums, self.dtype) + first * stride
-        places = [
-            [out[i * stride + v * self.lanes + lane] for v in range(self.vectors)]
-            for i in range(height)
+class Span(NamedTuple):
+    """Memory that will soon be needed."""
+
+    address: Size
+    bytes: Size
+
+    def halves(self) -> tuple[Span, Span]:
+        """Two spans arrive twice as fast as one, which matters when there are few rows."""
+        return Span(self.address, self.bytes // 2), Span(self.address + self.bytes // 2, self.bytes // 2)
+
+    def part(self, number: Size, count: Size) -> Span:
+        each = self.bytes // count
+        return Span(self.address + number * each, each)
+
+
+class _Operands(NamedTuple):
+    rows: Size
+    table: Size
+    table_stride: Size
+    skip_bytes: Size
+    taps: Size
+    steps: Size
+    panel: Size
+    sums: Size
+    sums_stride: Size
+    accumulate: Size
+
+
+@dataclass(frozen=True)
+class _Multiply:
+    """The function behind `Tile.multiply`. It has code for every height, so no row is wasted."""
+
+    tile: Tile
+    spans: int
+
+    def emit(self, code: Code, *arguments: Size) -> None:
+        count, height = len(_Operands._fields), self.tile.height
+        given, spans = _Operands(*arguments[:count]), arguments[count:]
+        whole = code.index(given.rows // height)
+        # Each step prefetches a little of each span: its share, but at most a line.
+        steps = ceildiv(given.rows, height) * given.taps * given.steps
+        paces = [
+            Span(address, code.index(minimum(ceildiv(size, steps), _CACHE_LINE)))
+            for address, size in zip(spans[::2], spans[1::2], strict=True)
         ]
-        totals = [[code.variable(const(0, self.dtype), lane) for _ in row] for row in places]
-        pairs = [
-            pair for both in zip(places, totals, strict=True) for pair in zip(*both, strict=True)
-        ]
-        with code.when(below(0, accumulate)):
-            for place, total in pairs:
+        with code.loop(whole) as number:
+            self._emit_tile(code, given, height, number, paces)
+        for rest in range(1, height):
+            with code.when(lift(given.rows - whole * height).equals(rest)):
+                self._emit_tile(code, given, rest, whole, paces)
+
+    def _emit_tile(
+        self, code: Code, given: _Operands, height: int, number: Size, paces: Sequence[Span]
+    ) -> None:
+        tile, first = self.tile, number * self.tile.height
+        lane = code.lane(tile.lanes, tile.lanes)
+        columns = [vector * tile.lanes + lane for vector in range(tile.vectors)]
+        sums = Pointer(given.sums, tile.dtype)
+        places = [sums[(first + i) * given.sums_stride + j] for i in range(height) for j in columns]
+        totals = code.variables([const(0, tile.dtype)] * len(places), lane)
+        with code.when(below(0, given.accumulate)):
+            for place, total in zip(places, totals, strict=True):
                 code.assign(total, place)
-        with code.loop(taps) as tap:
-            entries = Pointer(table, "int64") + (tap * table_stride + first)
-            starts = [code.integer(entries[i] + skip_bytes) for i in range(height)]
-            right = Pointer(code.index(panel + tap * steps * self.step_bytes), word)
-            coming = code.index(ahead + (tile * taps + tap) * steps * pace)
-            with code.loop(steps) as step:
-                code.prefetch(coming + step * pace)
-                columns = [
-                    code.variable(
-                        right[step * self.width + v * self.lanes + lane].astype(self.dtype)
-                    )
-                    for v in range(self.vectors)
-                ]
-                for start, row in zip(starts, totals, strict=True):
-                    left = code.variable(Pointer(start, self.dtype)[step])
-                    for column, total in zip(columns, row, strict=True):
+        with code.loop(given.taps) as tap:
+            entries = Pointer(given.table, "int64") + (tap * given.table_stride + first)
+            rows = [code.integer(entries[i] + given.skip_bytes) for i in range(height)]
+            start = code.index(given.panel + tap * given.steps * tile.step_bytes)
+            panel = Pointer(start, tile.dtype if tile.group > 1 else tile.panel_dtype)
+            done = (number * given.taps + tap) * given.steps
+            ahead = [Span(code.index(address + done * pace), pace) for address, pace in paces]
+            with code.loop(given.steps) as step:
+                for address, pace in ahead:
+                    code.prefetch(address + step * pace)
+                right = code.variables([panel[step * tile.width + j].astype(tile.dtype) for j in columns])
+                for i, row in enumerate(rows):
+                    left = code.variable(Pointer(row, tile.dtype)[step])
+                    for column, total in zip(right, totals[i * tile.vectors :], strict=False):
                         code.assign(total, self._add_product(total, left, column))
-        for place, total in pairs:
+        for place, total in zip(places, totals, strict=True):
             code.store(place, total)
 
     def _add_product(self, total: Expr, left: Expr, right: Expr) -> Expr:
-        if self.group > 1:
+        if self.tile.group > 1:
             return apply("dot_of_bytes", total, left, right)
         return fma(left, right, total)
 

@@ -12,7 +12,7 @@ from tvm_ep.compiler.ir.graph import current
 from tvm_ep.compiler.ir.kernel import Kernel, Row, describe
 from tvm_ep.compiler.ir.sizes import Axis, Size, ceildiv, round_up
 from tvm_ep.compiler.ir.term import substitute
-from tvm_ep.compiler.kernels.microkernel import Tile, point_at_rows
+from tvm_ep.compiler.kernels.microkernel import Span, Tile, point_at_rows
 from tvm_ep.compiler.target import Target
 
 if TYPE_CHECKING:
@@ -146,10 +146,9 @@ class _Run:
             forwards = 1 - 2 * (step % 2)
             panel = code.index(step % 2 * (panels - 1) + forwards * number)
             start = address_of(stage.weights.element) + panel * panel_bytes
-            sums, ahead = self.gates + panel * tile.width, start + forwards * panel_bytes
-            tile.multiply(
-                code, table, self.rows, units, start, sums, sums_stride=self.pitch, ahead=ahead
-            )
+            sums = self.gates + panel * tile.width
+            coming = [Span(start + forwards * panel_bytes, panel_bytes)]
+            tile.multiply(code, table, self.rows, units, start, sums, sums_stride=self.pitch, coming=coming)
 
     def update(self, stage: Stage, time: Size, is_last: bool) -> None:
         code, kernel, units = self.code, self.kernel, self.kernel.unit.extent

@@ -28,7 +28,7 @@ from tvm_ep.compiler.ir.sizes import (
 from tvm_ep.compiler.ir.tensors import in_row_major, move_axis, reshape, transpose
 from tvm_ep.compiler.ir.term import substitute
 from tvm_ep.compiler.ir.windows import Window, sources
-from tvm_ep.compiler.kernels.microkernel import Tile, point_at_rows
+from tvm_ep.compiler.kernels.microkernel import Span, Tile, point_at_rows
 from tvm_ep.compiler.kernels.pieces import Pixels, finish, panel_columns, shared_blocks
 from tvm_ep.compiler.kernels.toom_cook import SIZES, Transform
 from tvm_ep.compiler.target import Target
@@ -41,7 +41,7 @@ _TILE_BLOCK = 24
 _FEWEST_CHANNELS = 16
 _MOST_PRODUCTS = 36  # in a tile; more would round too much
 # In multiply-adds.
-_COST_OF_A_TRANSFORM = 40  # for each point and channel
+_COST_OF_A_TRANSFORM = 16  # for each point and channel
 _COST_OF_A_WEIGHT = 5
 _WORTHWHILE = 0.9
 
@@ -96,12 +96,13 @@ class Winograd(Kernel):
         tile, block, points = self.register_tile, self.tile_block, self.point.extent
         assert tile is not None
         channels, filters = self.channel.extent, self.filter.extent
-        pitch = round_up(channels, 2 * tile.lanes) + tile.lanes  # so that points share no cache set
-        inputs = code.scratch("float32", block * points * pitch)
+        pitch = round_up(channels, 2 * code.lanes) + code.lanes  # so that rows share no cache set
+        plane = block * pitch + code.lanes
+        inputs = code.scratch("float32", points * plane)
         products = code.scratch("float32", block * points * tile.width)
         results = code.scratch("float32", self.corner.extent * tile.width)
         table = code.scratch("int64", block)
-        point_at_rows(code, table, inputs, points * pitch, block)
+        point_at_rows(code, table, inputs, pitch, block)
         pixels = Pixels.declare(code, self.pixel, self.present, self.point)
         weights = self.weights.element.args[0].address
         with (
@@ -113,10 +114,13 @@ class Winograd(Kernel):
                 for channel in code.vectors(channels):
                     values = [pixels.row(code, point)[channel] for point in range(points)]
                     for point, value in enumerate(self._along_axes(code, values, inputs=True)):
-                        code.store(inputs[(i * points + point) * pitch + channel], value)
+                        code.store(inputs[point * plane + i * pitch + channel], value)
             with code.loop(run.panels, run.first_panel) as panel:
                 with code.loop(points) as point:
-                    start = weights + (panel * points + point) * channels * tile.step_bytes
+                    size = channels * tile.step_bytes
+                    start = weights + (panel * points + point) * size
+                    following = inputs + (point + 1) % points * plane
+                    next_inputs = Span(following.address, run.rows * pitch * 4)
                     tile.multiply(
                         code,
                         table,
@@ -125,7 +129,8 @@ class Winograd(Kernel):
                         start,
                         products + point * tile.width,
                         sums_stride=points * tile.width,
-                        skip_bytes=point * pitch * 4,
+                        skip_bytes=point * plane * 4,
+                        coming=(*Span(start + size, size).halves(), next_inputs),
                     )
                 with code.loop(run.rows) as i:
                     self._turn_back(code, tile, products + i * points * tile.width, results)
@@ -187,7 +192,7 @@ def best_transforms(
 ) -> tuple[Transform, ...]:
     """Those that the knob asks for, or else the cheapest. None where direct is best."""
     assert w.recipe is not None
-    filters, channels = w.recipe.shape[:2]
+    filters, channels = -(-w.recipe.shape[0] // 8) * 8, w.recipe.shape[1]
     # Networks halve an image as they double its channels.
     guess = 128 if len(windows) == 1 else min(max(3584 // channels, 7), 56)
     extents = [each.outputs if isinstance(each.outputs, int) else guess for each in windows]

@@ -2,6 +2,7 @@
 
 from tvm_ep.compiler.ops import (
     attention,
+    contrib,
     control,
     convolution,
     creation,
@@ -15,10 +16,12 @@ from tvm_ep.compiler.ops import (
     recurrent,
     reduction,
     resize,
+    sampling,
 )
 
 __all__ = [
     "attention",
+    "contrib",
     "control",
     "convolution",
     "creation",
@@ -32,4 +35,5 @@ __all__ = [
     "recurrent",
     "reduction",
     "resize",
+    "sampling",
 ]

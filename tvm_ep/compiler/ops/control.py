@@ -9,7 +9,7 @@ from tvm_ep.compiler.ir.expr import guarded
 from tvm_ep.compiler.ir.graph import Tensor, current, sizes
 from tvm_ep.compiler.ir.sizes import Size
 from tvm_ep.compiler.ir.tensors import check, compute, copy, reshape
-from tvm_ep.compiler.ops.operands import supported_if
+from tvm_ep.compiler.ops.operands import as_sizes, supported_if
 from tvm_ep.compiler.ops.registry import lowers
 
 
@@ -35,8 +35,16 @@ def if_(condition: Tensor, *, then_branch: Body, else_branch: Body) -> list[Tens
             except MismatchError as error:
                 if not sizes().has_example or (not side and not sides):
                     raise
-                check(flag, lambda value, side=side: value.equals(side), f"in a branch, {error}")  # type: ignore[misc]
-    return [_either(flag, *pair) for pair in zip(sides[0], sides[-1], strict=True)]
+                _fail_if_taken(flag, side, error)
+    results = [_either(flag, *pair) for pair in zip(sides[0], sides[-1], strict=True)]
+    if not all(result.is_static for result in results):
+        # Other inputs may give the sides different shapes, and their variant must know the side.
+        as_sizes(condition, "condition")
+    return results
+
+
+def _fail_if_taken(flag: Tensor, side: bool, error: MismatchError) -> None:
+    check(flag, lambda value: value.equals(side), f"in a branch, {error}")
 
 
 @contextlib.contextmanager

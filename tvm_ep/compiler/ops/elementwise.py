@@ -20,31 +20,25 @@ def _named(op: str) -> Callable[..., Expr]:
     return lambda *values: apply(op, *values)
 
 
+def _arithmetic(step: str) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda a, b: arithmetic(step, a, b)
+
+
 def _folded(op: str) -> Callable[..., Expr]:
     return lambda *values: functools.reduce(_named(op), values)
 
 
-for _name in [
-    "Exp",
-    "Log",
-    "Tanh",
-    "Sigmoid",
-    "Erf",
-    "Sqrt",
-    "Floor",
-    "Ceil",
-    "Round",
-    "Sin",
-    "Cos",
-]:
-    elementwise(_name)(_named(_name.lower()))
-for _name in ["Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"]:
+_ROUNDINGS = ("Floor", "Ceil", "Round")
+_CURVES = ("Exp", "Log", "Sigmoid", "Erf", "Sqrt")
+_CIRCULAR = ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan")
+
+for _name in (*_ROUNDINGS, *_CURVES, *_CIRCULAR, *(f"{name}h" for name in _CIRCULAR)):
     elementwise(_name)(_named(_name.lower()))
 for _name in ["And", "Or", "Xor", "Not"]:
     elementwise(_name, ("bool",))(_named(_name.lower()))
     elementwise(f"Bitwise{_name}", INTEGERS)(_named(_name.lower()))
 for _name in ("Add", "Sub", "Mul"):
-    lowers(_name, dtypes=NUMBERS)(functools.partial(arithmetic, _name.lower()))
+    lowers(_name, dtypes=NUMBERS)(_arithmetic(_name.lower()))
 
 elementwise("Abs", NUMBERS)(_named("abs"))
 elementwise("Neg", NUMBERS)(_named("neg"))
@@ -146,22 +140,24 @@ def dropout(
     seed: int = 0,
     opset: int,
 ) -> list[Tensor]:
-    is_off = training_mode is None or (
-        training_mode.content is not None and training_mode.content.item() == 0
-    )
-    supported_if(is_off, "it may be in training mode")
+    if training_mode:
+        known = training_mode.content
+        supported_if(known is not None and known.item() == 0, "it may be in training mode")
     return [x, pointwise(lambda _: const(1, "bool"), x)] if opset >= 12 else [x]
 
 
-@lowers("Clip", dtypes=NUMBERS)
+@lowers("Clip", dtypes=NUMBERS, widens=False)
 def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
-    low, high = (scalar(limit) if isinstance(limit, Tensor) else limit for limit in (min, max))
+    dtype = "float32" if x.dtype == "float16" else x.dtype
+    limits = np.finfo(x.dtype) if x.dtype in FLOATS else np.iinfo(x.dtype)
 
-    def element(value: Expr) -> Expr:
-        value = value if low is None else where(value < low, low, value)
-        return value if high is None else where(value > high, high, value)
+    def bound(given: Tensor | float | None, default: float) -> Expr:
+        if isinstance(given, Tensor):
+            return scalar(given).astype(dtype)
+        return const(default if given is None else given, dtype)  # so infinity is clipped too
 
-    return pointwise(element, x)
+    low, high = bound(min, limits.min), bound(max, limits.max)
+    return pointwise(lambda value: clamp(value.astype(dtype), low, high).astype(x.dtype), x)
 
 
 @elementwise("Relu", NUMBERS)

@@ -16,6 +16,8 @@ from tvm_ep.compiler.ops.operands import (
     as_sizes,
     axis_of,
     expect,
+    limit_product,
+    limit_values,
     scalar,
     supported_if,
 )
@@ -29,7 +31,8 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     target = list(as_sizes(shape, "shape"))
     inferred = []
     for axis, size in enumerate(target):
-        if (axis < x.rank and size == x.shape[axis]) or sizes().at_least(size, 1 - allowzero):
+        is_kept = axis < x.rank and size == x.shape[axis]
+        if is_kept or sizes().usually_at_least(size, 1 - allowzero):
             continue
         if sizes().at_least(size, 0):
             expect(axis < x.rank, f"size {axis} is 0, and the input has no such axis to copy")
@@ -38,6 +41,7 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
             sizes().require(size, -1, "a size is below -1")
             inferred.append(axis)
     expect(len(inferred) <= 1, "more than one size is -1")
+    limit_product([size for axis, size in enumerate(target) if axis not in inferred])
     for axis in inferred:
         target[axis] = _missing_size(x.shape, replaced(target, axis))
     sizes().same(x.size, product(target), "the element counts before and after")
@@ -90,6 +94,7 @@ def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
 @moves("Expand")
 def expand(x: Tensor, shape: Tensor) -> Tensor:
     full = sizes().broadcast(x.shape, as_shape(shape))
+    limit_product(full)
     read = stretched(x, full)
     return x if full == x.shape else compute(full, lambda *index: read(index))
 
@@ -98,15 +103,21 @@ def expand(x: Tensor, shape: Tensor) -> Tensor:
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
     counts = as_shape(repeats)
     expect(len(counts) == x.rank, "there is not one count for each axis")
+    limit_product((*x.shape, *counts))
     shape = [size * count for size, count in zip(x.shape, counts, strict=True)]
     return compute(shape, lambda *index: x[[i % n for i, n in zip(index, x.shape, strict=True)]])
 
 
 @moves("Concat")
 def concat(*pieces: Tensor, axis: int) -> Tensor:
-    axis, shape = axis_of(axis, pieces[0].rank), list(pieces[0].shape)
+    axis = axis_of(axis, pieces[0].rank)
+    expect(len({piece.rank for piece in pieces}) == 1, "the inputs' ranks differ")
+    others = [replaced(piece.shape, axis) for piece in pieces]
+    if not all(sizes().usually_equal(others[0], each) for each in others):
+        # ORT does not mind the other sizes of an empty piece, such as a cache before its first use.
+        pieces = tuple(p for p in pieces if sizes().usually_at_least(p.shape[axis], 1)) or pieces
+    shape = list(pieces[0].shape)
     for piece in pieces[1:]:
-        expect(piece.rank == len(shape), "the inputs' ranks differ")
         for other in set(range(len(shape))) - {axis}:
             shape[other] = sizes().same(shape[other], piece.shape[other], "the inputs' other sizes")
     pieces = tuple(piece for piece in pieces if piece.shape[axis] != 0) or pieces[:1]
@@ -138,6 +149,7 @@ def split_(
         each = ceildiv(size, count)
         lengths = [each] * (count - 1) + [size - each * (count - 1) if num_outputs else each]
     expect(len(lengths) == count, "there is not one length for each output")
+    limit_values(lengths, "a length")
     for length in lengths:
         sizes().require(length, 0, "a length is negative")
     sizes().same(total(lengths), size, "the sum of the lengths and the size of the axis")
@@ -152,9 +164,8 @@ def slice_(
     begins, stops = as_sizes(starts, "list of starts"), as_sizes(ends, "list of ends")
     chosen = range(len(begins)) if axes is None else as_axes(axes, x.rank)
     strides = [1] * len(begins) if steps is None else as_ints(steps, "list of steps")
-    expect(
-        len(begins) == len(stops) == len(set(chosen)) == len(strides) <= x.rank, "its lists differ"
-    )
+    counts = {len(begins), len(stops), len(chosen), len(set(chosen)), len(strides)}
+    expect(len(counts) == 1 and len(begins) <= x.rank, "its lists differ in length")
     shape = list(x.shape)
     lines: list[tuple[Size, int]] = [(0, 1)] * x.rank
     for axis, begin, stop, step in zip(chosen, begins, stops, strides, strict=True):
@@ -163,12 +174,18 @@ def slice_(
         if step > 0:
             first, last = _position(begin, size, 0, size), _position(stop, size, 0, size)
         else:
-            # ORT reads the largest integer as "to the end", backwards too.
-            stop = -_BEYOND_ANY_SIZE if stop in ((1 << 31) - 1, (1 << 63) - 1) else stop
+            stop = -_BEYOND_ANY_SIZE if _means_the_end(stop) else stop
             first, last = _position(begin, size, 0, size - 1), _position(stop, size, -1, size - 1)
         shape[axis] = maximum(ceildiv((last - first) * (1 if step > 0 else -1), abs(step)), 0)
         lines[axis] = first, step
     return compute(shape, lambda *i: x[[a + j * b for j, (a, b) in zip(i, lines, strict=True)]])
+
+
+def _means_the_end(stop: Size) -> bool:
+    """ORT reads the largest integer of either type so, backwards too."""
+    if not sizes().at_least(stop, 0):
+        return False
+    return any(sizes().are_equal(stop, (1 << bits) - 1) for bits in (31, 63))
 
 
 def _position(index: Size, size: Size, low: Size, high: Size) -> Size:
@@ -190,6 +207,7 @@ def pad(
     chosen = range(x.rank) if axes is None else as_axes(axes, x.rank)
     expect(len(amounts) == 2 * len(chosen), "there are not two pads for each axis")
     supported_if(mode in ("constant", "edge", "reflect", "wrap"), f"mode {mode} is not supported")
+    limit_values(amounts, "a pad")
     before: list[Size] = [0] * x.rank
     shape = list(x.shape)
     for axis, front, back in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
@@ -201,6 +219,7 @@ def pad(
             kept = x.shape[axis] - cut - maximum(-back, 0)
             sizes().require(kept, 1, f"mode {mode} cannot pad an empty axis")
             x, before[axis] = crop(x, axis, cut, kept), front + cut
+    limit_product(shape)
     if mode == "constant":
         filler = scalar(value) if isinstance(value, Tensor) and value.size != 0 else None
         filler = filler or lift(value if isinstance(value, float) else 0, x.dtype)
@@ -251,9 +270,8 @@ def _quotient(size: Size, divisor: int, what: str) -> Size:
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     n, depth, height, width = x.shape
     c, b = _quotient(depth, blocksize**2, "the channels"), blocksize
-    split, order = (
-        ((b, b, c), (0, 3, 4, 1, 5, 2)) if mode == "DCR" else ((c, b, b), (0, 1, 4, 2, 5, 3))
-    )
+    split = (b, b, c) if mode == "DCR" else (c, b, b)
+    order = (0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3)
     moved = tensors.transpose(tensors.reshape(x, (n, *split, height, width)), order)
     return tensors.reshape(moved, (n, c, height * b, width * b))
 

@@ -1,11 +1,11 @@
-"""Reads the operands that shape an operator's code, whether inputs or, in old opsets, attributes."""
+"""Reads the operands that shape an operator's code: inputs or, in old opsets, attributes."""
 
 from collections.abc import Sequence
 
 from tvm_ep.compiler.ir.assumptions import MismatchError, UnsupportedError
 from tvm_ep.compiler.ir.expr import Expr
-from tvm_ep.compiler.ir.graph import Tensor, sizes
-from tvm_ep.compiler.ir.sizes import Shape, Symbol
+from tvm_ep.compiler.ir.graph import MOST_ELEMENTS, Tensor, sizes
+from tvm_ep.compiler.ir.sizes import Shape, Size, Symbol, maximum
 from tvm_ep.compiler.ir.term import walk
 
 Ints = Tensor | Sequence[int]
@@ -20,6 +20,27 @@ def as_sizes(operand: Ints, what: str) -> Shape:
     values = tuple(operand.content.flat)
     sizes().consulted.update(term for term in walk(values) if isinstance(term, Symbol))
     return values
+
+
+def _is_data(size: Size) -> bool:
+    """Whether it comes from a tensor's values, and so may be any 64-bit integer."""
+    return any(isinstance(term, Symbol) and term.low < 0 for term in walk(size))
+
+
+def limit_values(values: Sequence[Size], what: str) -> None:
+    """Refuses values from data whose sums could overflow."""
+    for value in filter(_is_data, values):
+        sizes().require(value, -MOST_ELEMENTS, f"{what} is too large")
+        sizes().require(MOST_ELEMENTS, value, f"{what} is too large")
+
+
+def limit_product(factors: Sequence[Size]) -> None:
+    """Refuses sizes from data whose product could overflow, before anything multiplies them."""
+    if any(map(_is_data, factors)):
+        room: Size = MOST_ELEMENTS
+        for factor in factors:
+            sizes().require(room, factor, "its result would be too large")
+            room = room // maximum(factor, 1)
 
 
 def as_ints(operand: Ints, what: str) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from tvm_ep.compiler.ir.expr import (
     reduce,
     where,
 )
-from tvm_ep.compiler.ir.graph import Tensor
+from tvm_ep.compiler.ir.graph import Tensor, sizes
 from tvm_ep.compiler.ir.sizes import Shape, Size, ceildiv, maximum, minimum, product, ravel, unravel
 from tvm_ep.compiler.ir.tensors import compute, pointwise, reduced
 from tvm_ep.compiler.ir.windows import Window, sources
@@ -28,7 +28,7 @@ from tvm_ep.compiler.signature import FLOATS
 def _pool(
     kind: str, x: Tensor, windows: Sequence[Window], term: Callable[[Shape, Shape], Expr]
 ) -> Tensor:
-    """Reduces `term(output index, input index)` over the part of each window that is on the image."""
+    """Reduces `term(output index, input index)` over each window, as far as it is on the image."""
 
     def element(*index: Size) -> Expr:
         def body(*taps: Size) -> Expr:
@@ -79,13 +79,18 @@ def average_pool(
     dilations: Sequence[int] = (),
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
+    opset: int,
 ) -> Tensor:
     windows = slide(x, kernel_shape, auto_pad, dilations, pads, strides, ceil_mode)
     totals = _pool("add", x, windows, lambda _, at: x[at])
 
     def count(each: Window, output: Size, size: Size) -> Size:
-        if not ceil_mode and (count_include_pad or each.before == each.after == 0):
-            return each.taps
+        is_padded = each.before != 0 or each.after != 0
+        if not ceil_mode and (count_include_pad or not is_padded):
+            reach = (each.taps - 1) * each.dilation + 1
+            fits = sizes().usually_at_least(size + each.before + each.after, reach)
+            if fits or (count_include_pad and opset < 19):  # as in ORT
+                return each.taps
         low, high = (-each.before, size + each.after) if count_include_pad else (0, size)
         start = each.source(output, 0)
         first = maximum(ceildiv(low - start, each.dilation), 0)

@@ -144,7 +144,8 @@ class _Layer:
         is_reversed = self.direction if directions == 2 else int(self.given.direction == "reverse")
         states = tuple(starts), tuple(end[at] for end in ends)
         output = y[(self.time, *at)], state(0, self.dtype)
-        current().add(Recurrent(*output, *self.axes, is_reversed, length, *states, stages))  # type: ignore[call-arg, arg-type]
+        axes = self.direction, self.time, self.sequence, self.unit
+        current().add(Recurrent(*output, *axes, is_reversed, length, *states, stages))
         return [move_axis(y, 2, 0) if layout else y, *(move_axis(end, 0, layout) for end in ends)]
 
 
@@ -160,9 +161,8 @@ def rnn(
 ) -> list[Tensor]:
     layer = _Layer(1, x, w, r, bias, attributes)
     (f,) = layer.activations("tanh")
-    return layer.run(
-        lengths, [initial], layer.stage(0, range(1), {0: f(layer.clipped(layer.total(0)))})
-    )
+    stage = layer.stage(0, range(1), {0: f(layer.clipped(layer.total(0)))})
+    return layer.run(lengths, [initial], stage)
 
 
 @lowers("GRU")
@@ -217,11 +217,9 @@ def lstm(
 
     def opened(number: int, cell: Expr) -> Expr:
         total = layer.total(number)
-        return f(
-            layer.clipped(
-                fma(layer.by_gate(peepholes, number), cell, total) if peepholes else total
-            )
-        )
+        if peepholes:
+            total = fma(layer.by_gate(peepholes, number), cell, total)
+        return f(layer.clipped(total))
 
     old = state(1, x.dtype)
     admitted = opened(0, old)

@@ -35,9 +35,8 @@ Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
 
 def mean(x: Tensor, axes: Sequence[int], term: Callable[[Expr], Expr] = lambda x: x) -> Tensor:
-    count = maximum(
-        product(x.shape[axis] for axis in set(axes)), 1
-    )  # of nothing it is 0, as in ORT
+    """Of nothing it is 0, as in ORT."""
+    count = maximum(product(x.shape[axis] for axis in set(axes)), 1)
     return pointwise(lambda total: total / count, reduced("add", x, axes, term))
 
 
@@ -85,7 +84,7 @@ _register("ReduceMean", mean, NUMBERS)
 
 
 def position_of(kind: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
-    """Of the "max" or "min" along an axis, which stays. A NaN is passed over, unless it is first."""
+    """Of the "max" or "min" along an axis, which stays. A NaN is passed over unless it is first."""
     size = x.shape[axis]
     sizes().require(size, 1, "the axis is empty")
     worst = identity_of(kind, x.dtype)

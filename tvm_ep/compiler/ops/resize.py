@@ -139,20 +139,26 @@ def _scaled(size: Size, scale: float) -> Size:
     numerator, denominator = scale.as_integer_ratio()
     if numerator <= _SHORT_NUMERATOR:
         return size * numerator // denominator
-    return int(
-        np.float32(sizes().fixed(size, f"a size that is scaled by {scale:.3g}")) * np.float32(scale)
-    )
+    known = sizes().fixed(size, f"a size that is scaled by {scale:.3g}")
+    return int(np.float32(known) * np.float32(scale))
+
+
+def _ratio(old: Size, new: Size) -> float | None:
+    """The scale, if it is sure to be a small whole number."""
+    factor = new // old if old != 0 else 0
+    is_whole = isinstance(factor, int) and 0 < factor <= _SHORT_NUMERATOR and old * factor == new
+    return float(factor) if isinstance(factor, int) and is_whole else None
 
 
 def _fit(old: Sequence[Size], new: Sequence[Size], policy: str) -> list[tuple[Size, float | None]]:
+    """Each axis's new size and scale."""
     if policy == "stretch":
-        pairs = zip(old, new, strict=True)
-        return [
-            (b, float(b // a) if b // a in range(1, 65) and b % a == 0 else None) for a, b in pairs
-        ]  # type: ignore[arg-type]
-    before, after = (np.float32([sizes().fixed(n, "a size") for n in each]) for each in (old, new))  # type: ignore[arg-type]
-    scale = (np.min if policy == "not_larger" else np.max)(after / before)
-    return [(int(size * scale + 0.5), float(scale)) for size in before]  # type: ignore[attr-defined]
+        return [(b, _ratio(a, b)) for a, b in zip(old, new, strict=True)]
+    before, after = (
+        np.array([sizes().fixed(n, "a size") for n in each], "float32") for each in (old, new)
+    )
+    scale = (after / before).min() if policy == "not_larger" else (after / before).max()
+    return [(int(size * scale + 0.5), float(scale)) for size in before]
 
 
 @lowers("Resize", dtypes=ANY)

@@ -26,8 +26,10 @@ def slide(
     dilations: Sequence[int],
     pads: Sequence[int],
     strides: Sequence[int],
-    ceil_mode: int = 0,
+    ceil_mode: int | None = None,
 ) -> list[Window]:
+    """Only a pool has a `ceil_mode`."""
+    is_pool = ceil_mode is not None
     rank = x.rank - 2
     expect(0 < rank == len(kernel) and min(kernel) > 0, "the kernel does not fit the input's rank")
     pads = per_axis(pads if auto_pad == "NOTSET" else (), 2 * rank, 0)
@@ -42,11 +44,14 @@ def slide(
             padding = split_padding(maximum((outputs - 1) * stride + reach - size, 0), auto_pad)
         else:
             room = size + padding[0] + padding[1] - reach
-            sizes().require(
-                room, 1 - stride if ceil_mode else 0, "the kernel is larger than the input"
-            )
-            outputs = room // stride + 1
-            if ceil_mode:  # but no window starts in the padding at the end
+            if not sizes().usually_at_least(room, 0):
+                # ORT's pools round towards zero, which leaves one window or none.
+                least = 1 - 2 * stride if is_pool else 0
+                sizes().require(room, least, "the kernel is larger than the input")
+                outputs = int(sizes().at_least(room, 1 - stride))
+            elif ceil_mode:  # but no window starts in the padding at the end
                 outputs = minimum(ceildiv(room, stride) + 1, ceildiv(size + padding[0], stride))
+            else:
+                outputs = room // stride + 1
         windows.append(Window(taps, stride, dilation, *padding, outputs))
     return windows

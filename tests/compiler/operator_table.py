@@ -1,0 +1,91 @@
+"""Writes the tables in docs/operators.md: `python -m tests.compiler.operator_table`."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from tests.support import parse
+from tvm_ep.compiler.analysis import analyse
+from tvm_ep.compiler.ops.registry import OPERATORS
+from tvm_ep.compiler.signature import ANY, FLOATS, INTEGERS, NUMBERS
+
+PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+
+_MARK = "<!-- Generated from here on, by `python -m tests.compiler.operator_table`. -->"
+_LISTED_OPSET = 23  # the newest that every supported version of onnx knows
+_TYPE_SETS = {ANY: "any", NUMBERS: "numbers", FLOATS: "floats", INTEGERS: "integers"}
+_INPUTS = "float[n, 32, h, w] x, float[4] floats, int64[1] number, bool flag, uint8[1, 1, 2, 2] u"
+_WEIGHTS = {
+    "kernel": np.ones((32, 1, 3, 3), "float32"),
+    "odd": np.float32([1, 1, 0.7, 0.7]),
+    "double": np.float32([1, 1, 2, 2]),
+}
+_BRANCHES = "then_branch = a () => (p) { p = Neg(x) }, else_branch = b () => (q) { q = Shape(x) }"
+
+# Each is lowered, so the page shows the compiler's own reason.
+_REFUSALS = {
+    "Strings, bfloat16, and 8-bit and narrower floats and integers": "Cast<to=16>(x)",
+    "Axes or steps that are inputs": "Unsqueeze(x, number)",
+    "`Squeeze` with no axes, of free sizes": "Squeeze(x)",
+    "`Resize` by scales that are inputs": 'Resize(x, "", floats)',
+    "`Resize` of a free size, by a scale that float32 rounds": 'Resize(x, "", odd)',
+    "Linear or cubic `Resize` of integers": 'Resize<mode="linear">(u, "", double)',
+    "Cubic `GridSample`": 'GridSample<mode="cubic">(x, x)',
+    "`TopK` with a large or unknown k": "TopK(x, number)",
+    "Depthwise `ConvTranspose` of 16 channels or more": "ConvTranspose<group=32>(x, kernel)",
+    "`auto_pad` with dilation": 'Conv<auto_pad="SAME_UPPER", dilations=[2, 2]>(x, kernel)',
+    "`Dropout` that may be training": 'Dropout(x, "", flag)',
+    "`BatchNormalization` in training": "BatchNormalization<training_mode=1>(x)",
+    "`If` whose sides differ in shape; they run on TVM": f"If<{_BRANCHES}>(flag)",
+}
+
+
+def _table(*rows):
+    head, *body = ("| " + " | ".join(row) + " |" for row in rows)
+    return "\n".join((head, "|---" * len(rows[0]) + "|", *body))
+
+
+def _supported():
+    groups = defaultdict(list)
+    for name, operator in sorted(OPERATORS.items()):
+        family = operator.function.__module__.rpartition(".")[2]
+        types = _TYPE_SETS.get(operator.dtypes) or ", ".join(operator.dtypes)
+        groups[family, types].append(name)
+    rows = ((*key, ", ".join(names)) for key, names in sorted(groups.items()))
+    return _table(("Family", "Types of the first input", "Operators"), *rows)
+
+
+def _reason(node):
+    (verdict,) = analyse(parse(f"g ({_INPUTS}) => (y) {{ y = {node} }}", **_WEIGHTS)).verdicts
+    assert verdict.reason, f"{node} no longer falls back"
+    return verdict.reason
+
+
+def _missing():
+    schemas = onnx.defs.get_all_schemas_with_history()
+    names = {
+        each.name for each in schemas if not each.domain and each.since_version <= _LISTED_OPSET
+    }
+    return ", ".join(sorted(names - OPERATORS.keys()))
+
+
+def current_page():
+    refusals = ((case, _reason(node)) for case, node in _REFUSALS.items())
+    parts = [
+        PAGE.read_text().partition(_MARK)[0] + _MARK,
+        "## Supported operators",
+        _supported(),
+        "## Forms that fall back",
+        _table(("Form", "The reason in the report"), *refusals),
+        "## Operators that fall back",
+        f"Those of other domains, and these of ONNX's, up to opset {_LISTED_OPSET}. "
+        "Where ORT expands one into simpler operators, those run on TVM.",
+        _missing() + ".",
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page())

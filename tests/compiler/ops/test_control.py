@@ -1,0 +1,85 @@
+"""`If` runs whole where it can. The bodies of the others run on TVM, and ORT drives them."""
+
+import numpy as np
+import pytest
+
+from tests.compiler.refusals import assert_refused
+from tests.support import check, parse, random
+
+YES, NO = np.array(True), np.array(False)
+
+
+def branches(then, otherwise, result="y", condition="c"):
+    return f"""{result} = If({condition}) <
+        then_branch = a () => (float[] {result}_a) {{ {result}_a = {then} }},
+        else_branch = b () => (float[] {result}_b) {{ {result}_b = {otherwise} }}>"""
+
+
+POSITIVE = "total = ReduceSum<keepdims=0>(x)  c = Greater(total, zero)"
+
+
+@pytest.mark.parametrize("rows", ["3", "n"])
+def test_a_condition_from_data_picks_a_side_that_reads_outer_values(rows, executor):
+    body = f"{POSITIVE} h = Tanh(x) {branches('MatMul(h, w)', 'Neg(h)')}"
+    model = parse(f"g (float[{rows}, 4] x) => (y) {{ {body} }}", zero=np.float32(0), w=random(4, 4))
+    x = abs(random(3, 4))
+    check(model, {"x": x}, {"x": -x}, {"x": x}, executor=executor)
+
+
+def test_sides_that_usually_agree_in_shape_may_come_to_differ(executor):
+    body = f"{POSITIVE} {branches('Add(x, z)', 'Neg(x)')}"
+    model = parse(f"g (float[n] x, float[m] z) => (y) {{ {body} }}", zero=np.float32(0))
+    runs = [(3, 1), (1, 1), (1, -1), (3, -1), (2, -1)]
+    feeds = [{"x": np.full(n, sign, "f"), "z": random(3)} for n, sign in runs]
+    check(model, *feeds, executor=executor)
+
+
+def test_only_the_side_that_is_taken_can_fail(executor):
+    body = f"{POSITIVE} {branches('MatMul(z, w)', 'Neg(x)')}"
+    text = f"g (float[2] x, float[k] z) => (y) {{ {body} }}"
+    model, x = parse(text, w=random(4, 2), zero=np.float32(0)), np.float32([1, 2])
+    good = {"x": -x, "z": random(5)}
+    assert_refused(model, good, {"x": x}, "inner dimensions", executor=executor)
+    check(model, good, {"x": x, "z": random(4)}, executor=executor)
+
+
+def test_a_bad_index_in_the_side_that_is_not_taken_is_no_error(executor):
+    body = branches("Gather(x, i)", "Neg(z)")
+    model = parse(f"g (bool c, float[4] x, int64[2] i, float[2] z) => (y) {{ {body} }}")
+    good = {"c": NO, "x": random(4), "i": np.array([0, 9]), "z": random(2)}
+    assert_refused(model, good, {"c": YES}, "index 9 is out of range", executor=executor)
+
+
+def test_sides_of_different_ranks_leave_only_the_if_to_ort():
+    body = f"{branches('MatMul(x, w)', 'ReduceSum<keepdims=0>(x)')} z = Tanh(y)"
+    model = parse(f"g (bool c, float[n, 4] x) => (z) {{ {body} }}", w=random(4, 2))
+    check(model, *({"c": c, "x": random(3, 4)} for c in (YES, NO, YES)), on_cpu=["If"])
+
+
+@pytest.mark.parametrize("declared", ["[n, 4]", "[]"])
+def test_the_body_of_a_loop_and_what_follows_it_run_on_tvm(declared, executor):
+    model = parse(
+        f"""g (int64 trips, bool going, float[n, 4] x) => (y) {{
+            outer = Tanh(x)
+            last, all = Loop(trips, going, x) <body = b (int64 i, bool c, float{declared} h)
+                                                   => (bool again, float[] next, float[] shown) {{
+                again = Identity(c)  mixed = MatMul(h, w)  next = Add(mixed, outer)
+                shown = Sigmoid(next) }}>
+            y = Add(all, last) }}""",
+        w=random(4, 4) / 2,
+    )
+    runs = [{"trips": np.array(n), "going": YES, "x": random(n + 1, 4)} for n in (3, 1)]
+    check(model, *runs, on_cpu=["Loop"], executor=executor)
+
+
+def test_the_body_of_a_scan_and_what_follows_it_run_on_tvm(executor):
+    model = parse(
+        """g (float[4] start, float[t, 4] x) => (y) {
+            outer = Tanh(start)
+            last, all = Scan(start, x) <num_scan_inputs=1, body = b (float[] h, float[] row)
+                                                                 => (float[] next, float[] shown) {
+                mixed = Mul(h, outer)  next = Add(mixed, row)  shown = Sigmoid(next) }>
+            y = Add(all, last) }"""
+    )
+    runs = [{"start": random(4), "x": random(steps, 4)} for steps in (5, 1)]
+    check(model, *runs, on_cpu=["Scan"], executor=executor)

@@ -1,0 +1,72 @@
+"""The corners of convolutions, pools and Resize."""
+
+import numpy as np
+import pytest
+
+from tests.compiler.ops.test_elementwise import each
+from tests.compiler.refusals import assert_refused
+from tests.support import Weight, check, check_node, node_model, random
+
+
+def images(*sizes, channels=6):
+    return [{"x": random(2, channels, *size)} for size in sizes]
+
+
+def test_convolutions_with_groups_dilation_and_uneven_padding():
+    nodes = [
+        "Conv<group=3, dilations=[2, 1], strides=[1, 2], pads=[0, 1, 2, 3]>(x, grouped)",
+        "Conv<group=6, pads=[1, 1, 1, 1]>(x, doubled)",
+        'Conv<auto_pad="SAME_UPPER", strides=[2, 2]>(x, plain)',
+        'Conv<auto_pad="SAME_LOWER", strides=[2, 2]>(x, plain)',
+    ]
+    weights = {"grouped": (9, 2, 3, 2), "doubled": (12, 1, 3, 3), "plain": (5, 6, 2, 3)}
+    model = each("float[n, 6, h, w] x", nodes, **{k: random(*v) for k, v in weights.items()})
+    check(model, *images((7, 8), (10, 5)))
+
+
+def test_transposed_convolutions_with_output_padding_and_automatic_padding():
+    nodes = [
+        "ConvTranspose<strides=[3, 2], output_padding=[2, 1], pads=[1, 0, 0, 2]>(x, k)",
+        "ConvTranspose<strides=[2, 1], dilations=[2, 2]>(x, k)",
+        'ConvTranspose<auto_pad="SAME_LOWER", strides=[2, 2]>(x, k)',
+    ]
+    check(each("float[n, 6, h, w] x", nodes, k=random(6, 5, 3, 3)), *images((4, 5), (1, 2)))
+
+
+def test_a_kernel_larger_than_the_image_is_refused():
+    model, feeds = node_model("Conv", random(1, 2, 5), Weight(random(3, 2, 4)), symbolic=True)
+    assert_refused(model, feeds, {"x0": random(1, 2, 3)}, "'conv': the kernel is larger")
+
+
+def test_pools_with_ceil_mode_and_padding():
+    shape = "kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 1], ceil_mode=1"
+    nodes = [f"MaxPool<{shape}>(x)"]
+    nodes += [f"AveragePool<{shape}, count_include_pad={i}>(x)" for i in (0, 1)]
+    check(each("float[n, 6, h, w] x", nodes), *images((6, 7), (5, 4)))
+    check_node("MaxPool", -abs(random(1, 2, 5, 5)), kernel_shape=[2, 2], pads=[1] * 4, outputs=2)
+
+
+@pytest.mark.parametrize("opset", [11, 19])
+def test_a_pool_larger_than_the_image_leaves_one_window_or_none(opset):
+    attributes = {"kernel_shape": [5], "strides": [2], "count_include_pad": 1}
+    model, feeds = node_model(
+        "AveragePool", random(1, 2, 9), opset=opset, symbolic=True, **attributes
+    )
+    check(model, feeds, *({"x0": random(1, 2, size)} for size in (4, 3, 2)))
+
+
+def test_nearest_resize_rounds_ties_by_its_mode():
+    modes = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+    nodes = [f'Resize<nearest_mode="{mode}">(x, "", scales)' for mode in modes]
+    model = each("float[2, 6, 8, 7] x", nodes, scales=np.float32([1, 1, 0.5, 1.7]))
+    check(model, *images((8, 7)), exact=True)
+
+
+def test_linear_and_cubic_resize_in_each_coordinate_mode():
+    nodes = [
+        f'Resize<mode="{mode}", coordinate_transformation_mode="{coordinates}">(x, "", scales)'
+        for mode in ("linear", "cubic")
+        for coordinates in ("half_pixel", "align_corners", "asymmetric")
+    ]
+    model = each("float[n, 6, h, w] x", nodes, scales=np.float32([1, 1, 0.75, 2.5]))
+    check(model, *images((6, 5), (9, 3)))
