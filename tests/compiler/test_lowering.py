@@ -145,6 +145,6 @@ def test_an_arena_that_cannot_be_allocated_fails_only_that_run(executor):
     )
     good = {"x": np.ones((1, 1), "f"), "shape": np.array([2, 3])}
     session = check(model, good, executor=executor)
-    with pytest.raises((Fail, RuntimeException), match="arena"):
+    with pytest.raises((Fail, RuntimeException), match="out of memory"):
         session.run(None, good | {"shape": np.array([2**26, 2**26])})
     assert session.run(None, good) == [3]

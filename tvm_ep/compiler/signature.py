@@ -22,7 +22,9 @@ INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32
 NUMBERS = FLOATS + INTEGERS
 ANY = (*NUMBERS, "bool")
 
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in ANY}
+_DTYPES: dict[int, str] = {
+    onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in ANY
+}
 _MOST_VALUES = 16  # in a tensor that may be read as sizes
 _VALUES = "values: "
 _SIGNED, _UNSIGNED = "signed", "size"

@@ -49,7 +49,9 @@ class Fault:
     is_guard: bool = False
 
     def describe(self, value: int) -> str:
-        return self.message.replace("{value}", str(value))
+        """The node's name comes first, and is only data."""
+        node, colon, complaint = self.message.rpartition(": ")
+        return node + colon + complaint.replace("{value}", str(value))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """How a kernel's constant operand is made from the model's weights, once, at load.
 
-A recipe is plain data, so code does not depend on the weights' values and loading needs no compiler.
+A recipe is plain data, so code does not depend on the weights, and loading needs no compiler.
 """
 
 from collections.abc import Callable, Iterator, Mapping

@@ -38,7 +38,7 @@ def every_kernel():
         w=random(24, 24) / 20,
         w_gates=random(1, 24, 24),
         r_gates=random(1, 24, 8),
-        bytes=random(9, 20, dtype="int8", low=-128, high=128),
+        bytes=random(9, 20, dtype="int8", low=-64, high=64),  # ORT may saturate beyond
         three=np.array([3]),
     )
     feeds = {

@@ -22,7 +22,6 @@ from tvm_ep.compiler.ir.expr import (
     Pointer,
     apply,
     below,
-    fma,
     identity_of,
     lift,
     node,
@@ -107,7 +106,7 @@ class Code(Values):
 
     @contextlib.contextmanager
     def shared(self, outer: Sequence[Size], inner: Size) -> Iterator[tuple[Shape, Size, Size]]:
-        """This task's part of a nest. For each outer index, the start and length of the inner run."""
+        """This task's part of a nest: each outer index, with its inner run's start and length."""
         start, count = self.share(sizes.product(outer) * inner)
         with self.when(below(0, count)):
             if sizes.product(outer) == 1:
@@ -160,7 +159,7 @@ class Code(Values):
 
     @contextlib.contextmanager
     def flushing_denormals(self, wanted: bool = True) -> Iterator[None]:
-        """Takes denormals for zero where they would be slow, and then restores the thread's mode."""
+        """Takes denormals for zero where they would be slow, then restores the thread's mode."""
         if not (wanted and self.target.has_slow_denormals):
             yield
             return
@@ -235,7 +234,9 @@ class Code(Values):
         """Computes here, for the rest of the block, the parts of a value that can be."""
 
         def is_ready(term: Term) -> bool:
-            if not isinstance(term, Expr) or not all(axis in self.bound for axis in term.axes):
+            if not isinstance(term, Expr):
+                return False
+            if not all(axis in self.bound or isinstance(axis, Lane) for axis in term.axes):
                 return False
             if any(isinstance(inner, Expr) and inner.op == "hole" for inner in walk(term)):
                 return False
@@ -262,17 +263,18 @@ class Code(Values):
         is_long = kind == "add" and value.is_float and sizes.bounds(terms)[1] > part
         with contextlib.ExitStack() as loops:
             index = {axis: loops.enter_context(self.loop(axis.extent)) for axis in axes[:-1]}
-            first, count, partial = 0, last.extent, so_far
+            first: Size = 0
+            count, partial = last.extent, so_far
             if is_long:
                 first = loops.enter_context(self.loop(sizes.ceildiv(count, part))) * part
                 count = sizes.minimum(count - first, part)
                 partial = self.variable(identity_of(kind, value.dtype), lane_of(so_far) or 0)
             for position in self.vectors(count, lane):
                 item = substitute(body, index | {last: first + position})
-                is_dot = kind == "add" and item.op == "mul"
-                self.assign(
-                    partial, fma(*item.args, partial) if is_dot else apply(kind, partial, item)
-                )
+                if kind == "add" and item.op == "mul":
+                    self.assign(partial, apply("fma", *item.args, partial))
+                else:
+                    self.assign(partial, apply(kind, partial, item))
             if is_long:
                 self.assign(so_far, so_far + partial)
         return self._across(kind, total, width_of(lane))

@@ -64,7 +64,7 @@ class Function:
         return buffer
 
     def variable(self, dtype: str, lanes: int) -> Tir:
-        """A register, as the expression that reads it. TVM keeps truth values in memory as bytes."""
+        """A register, as the expression that reads it. TVM stores truth values as bytes."""
         stored = self.local(vector_type("uint8" if dtype == "bool" else dtype, lanes))
         value = tirx.BufferLoad(stored, [_ZERO])
         return tirx.Cast(vector_type(dtype, lanes), value) if dtype == "bool" else value

@@ -59,10 +59,10 @@ def instantiate(kernel: Kernel) -> Instance:
         if isinstance(term, Expr) and term.op == "load":
             tensor, *index = term.args
             return Pointer(parameter(tensor), tensor.dtype)[visit(tensor.offset(index))]
-        is_size = isinstance(term, Symbol | Call) and not term.axes
-        if is_size and not any(isinstance(inner, Expr) for inner in walk(term)):
-            return parameter(term, signed=term.low < 0)
-        return None
+        if not isinstance(term, Symbol | Call) or term.axes:
+            return None
+        is_data = any(isinstance(inner, Expr) for inner in walk(term))
+        return None if is_data else parameter(term, signed=term.low < 0)
 
     general = rewrite(kernel, replace)
     arguments = {symbol: argument for argument, symbol in parameters.items()}

@@ -204,7 +204,7 @@ def library_call(name: str, args: Sequence[Tir]) -> Tir:
     return shuffle(each, range(lanes))
 
 
-def dot_of_bytes(total: Tir, unsigned: Tir, signed: Tir, features: frozenset[str]) -> Tir:
+def dot_of_bytes(features: frozenset[str], total: Tir, unsigned: Tir, signed: Tir) -> Tir:
     """Adds to each 32-bit lane the products of its four pairs of bytes, without saturation."""
     lanes = type_of(total)[1]
     words, halves, bits = f"int32x{lanes}", f"int16x{2 * lanes}", 32 * lanes

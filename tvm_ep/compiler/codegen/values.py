@@ -40,10 +40,10 @@ class Values:
         self.bound: dict[Any, Tir] = {}  # symbols, loop axes and registers
         self.masks: dict[Lane | None, Tir] = {}  # the lanes that may touch memory, if not all
         # A store may change what an expression reads, so results are shared within a statement.
-        self._statement = 0
+        self._statement = object()
 
     def next_statement(self) -> None:
-        self._statement += 1
+        self._statement = object()
 
     @contextlib.contextmanager
     def masked(self, lane: Lane, mask: Tir) -> Iterator[None]:
@@ -128,7 +128,10 @@ class Values:
         if op == "guarded":
             return self._guarded(value)
         if op == "reduce":
-            return self.reduce(value)
+            # Its own statements store nothing, so what this one has computed still holds.
+            statement, total = self._statement, self.reduce(value)
+            self._statement = statement
+            return total
         if op == "library":
             return operations.library_call(args[0], [self.value(x, lanes) for x in args[1:]])
         if op not in (*OPERATIONS, "cast", "reinterpret", "dot_of_bytes"):
@@ -139,7 +142,7 @@ class Values:
         if op == "reinterpret":
             return operations.call(op, vector_type(value.dtype, lanes), *operands)
         if op == "dot_of_bytes":
-            return operations.dot_of_bytes(*operands, features=self.target.features)
+            return operations.dot_of_bytes(self.target.features, *operands)
         return OPERATIONS[op](*operands)
 
     def reduce(self, value: Expr) -> Tir:

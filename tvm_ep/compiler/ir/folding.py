@@ -149,7 +149,7 @@ def _element(tensor: Tensor, index: Sequence[Size]) -> Any:
     pairs = zip(index, tensor.content.shape, strict=True)
     if not all(isinstance(i, int) and 0 <= i < size for i, size in pairs):
         raise _UnknownError
-    return tensor.content[tuple(index)]
+    return tensor.content[tuple(i for i in index if isinstance(i, int))]
 
 
 def _reduce(value: Expr, evaluate: Callable[[Expr], Any]) -> Any:

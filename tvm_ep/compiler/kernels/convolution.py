@@ -46,7 +46,7 @@ def _direct(
     filters, channels, *kernel = w.shape
     places = (x.shape[0], *(each.outputs for each in windows))
     extents = groups, product(places), filters // groups, product(kernel), channels
-    group, row, column, tap, depth = axes = tuple(map(Axis, extents))
+    group, row, column, tap, depth = map(Axis, extents)
     image, *outputs = unravel(row, places)
     at = sources(windows, outputs, unravel(tap, kernel))
     by_group = reshape(w, (groups, column.extent, channels, tap.extent))
@@ -58,6 +58,7 @@ def _direct(
     left = Row(x[(image, group * channels + depth, *at)], depth)
     right = Row(matrices[group, tap * channels + depth, column])
     present = is_present(x, windows, at)
+    axes = group, row, column, tap, depth
     current().add(Gemm(store, hole(y.dtype), *axes, left, right, present, label=label))
     return y
 
@@ -118,7 +119,7 @@ def convolve_transposed(x: Tensor, w: Tensor, windows: Sequence[Window], groups:
     kernel = [ceildiv(each.taps, count) for each, count in zip(windows, phases, strict=True)]
     places = (x.shape[0], *map(ceildiv, (each.outputs for each in windows), phases))
     extents = groups * product(phases), product(places), filters, product(kernel), channels
-    batch, row, column, tap, depth = axes = tuple(map(Axis, extents))
+    batch, row, column, tap, depth = map(Axis, extents)
     group, *phase = unravel(batch, (groups, *phases))
     image, *blocks = unravel(row, places)
     outputs, at, present, wanted = [], [], TRUE, TRUE
@@ -137,6 +138,7 @@ def convolve_transposed(x: Tensor, w: Tensor, windows: Sequence[Window], groups:
     left = Row(x[(image, group * channels + depth, *at)], depth)
     right = Row(matrices[batch, tap * channels + depth, column])
     present &= inside(at, x.shape[2:])
+    axes = batch, row, column, tap, depth
     current().add(Gemm(store, hole(y.dtype), *axes, left, right, present, wanted))
     return y
 

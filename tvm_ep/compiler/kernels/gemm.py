@@ -132,12 +132,21 @@ class Gemm(Kernel):
         weights = self.column.extent * self.tap.extent * self.depth.extent
         if not self.has_weights or bounds(weights)[1] * 4 > code.target.cache_bytes // 2:
             return []
-        others = (r for r in reads(self.value) if {self.row, self.column} <= r.axes and not reads(r.args))
-        corner = {self.batch: run.batch, self.column: 0, self.depth: 0, self.tap: self.tap.extent - 1}
+        others = (
+            r for r in reads(self.value) if {self.row, self.column} <= r.axes and not reads(r.args)
+        )
+        corner = {
+            self.batch: run.batch,
+            self.column: 0,
+            self.depth: 0,
+            self.tap: self.tap.extent - 1,
+        }
         spans = []
         for read in (self.left.element, self.store, *itertools.islice(others, 1)):
             start, end = (
-                code.index(substitute(address_of(read), corner | {self.row: run.first + n * run.rows}))
+                code.index(
+                    substitute(address_of(read), corner | {self.row: run.first + n * run.rows})
+                )
                 for n in (1, 2)
             )
             spans.append(Span(start, code.index(maximum(end - start, 0))))

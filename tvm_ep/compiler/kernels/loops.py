@@ -1,4 +1,4 @@
-"""Plain loop nests: elementwise work, data movement, reductions and whatever was fused from them."""
+"""Plain loop nests: elementwise work, data movement, reductions and their fusions."""
 
 from __future__ import annotations
 
@@ -100,7 +100,11 @@ class Loops(Kernel):
 def _dense_instead(value: Expr, axes: list[Axis]) -> Axis | None:
     """The axis along which the operands are dense, if they would be gathered along the last."""
     moving = tuple(read for read in reads(value) if axes[-1] in read.axes)
-    if reductions(value) or value.dtype not in WORDS or bounds(axes[-1].extent)[1] < _NARROWEST_TILE:
+    if (
+        reductions(value)
+        or value.dtype not in WORDS
+        or bounds(axes[-1].extent)[1] < _NARROWEST_TILE
+    ):
         return None
     if any(stride(read.args[1], axes[-1]) == 1 and len(read.axes) > 1 for read in moving):
         return None
@@ -116,8 +120,13 @@ def _emit_transposed(code: Code, both: tuple[Expr, Expr], axes: list[Axis], acro
     length = last.extent if bounds(last.extent)[1] <= _LONG_ROW else _STRIP_LENGTH
     runs = ceildiv(last.extent, length) if length != last.extent else 1
     outer, strips = [*(axis.extent for axis in others), runs], ceildiv(across.extent, code.lanes)
-    with code.shared(outer, strips) as ((*index, run), start, count), code.loop(count, start) as strip:
-        part = Axis(length if runs == 1 else code.index(minimum(last.extent - run * length, length)))
+    with (
+        code.shared(outer, strips) as ((*index, run), start, count),
+        code.loop(count, start) as strip,
+    ):
+        part = Axis(
+            length if runs == 1 else code.index(minimum(last.extent - run * length, length))
+        )
         at = dict(zip(others, index, strict=True)) | {last: run * length + part}
         transpose_strip(code, *substitute(both, at), across, part, strip)
 

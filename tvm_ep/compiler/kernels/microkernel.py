@@ -131,7 +131,9 @@ class Span(NamedTuple):
 
     def halves(self) -> tuple[Span, Span]:
         """Two spans arrive twice as fast as one, which matters when there are few rows."""
-        return Span(self.address, self.bytes // 2), Span(self.address + self.bytes // 2, self.bytes // 2)
+        return Span(self.address, self.bytes // 2), Span(
+            self.address + self.bytes // 2, self.bytes // 2
+        )
 
     def part(self, number: Size, count: Size) -> Span:
         each = self.bytes // count
@@ -196,7 +198,9 @@ class _Multiply:
             with code.loop(given.steps) as step:
                 for address, pace in ahead:
                     code.prefetch(address + step * pace)
-                right = code.variables([panel[step * tile.width + j].astype(tile.dtype) for j in columns])
+                right = code.variables(
+                    [panel[step * tile.width + j].astype(tile.dtype) for j in columns]
+                )
                 for i, row in enumerate(rows):
                     left = code.variable(Pointer(row, tile.dtype)[step])
                     for column, total in zip(right, totals[i * tile.vectors :], strict=False):

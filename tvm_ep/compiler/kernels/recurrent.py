@@ -148,7 +148,9 @@ class _Run:
             start = address_of(stage.weights.element) + panel * panel_bytes
             sums = self.gates + panel * tile.width
             coming = [Span(start + forwards * panel_bytes, panel_bytes)]
-            tile.multiply(code, table, self.rows, units, start, sums, sums_stride=self.pitch, coming=coming)
+            tile.multiply(
+                code, table, self.rows, units, start, sums, sums_stride=self.pitch, coming=coming
+            )
 
     def update(self, stage: Stage, time: Size, is_last: bool) -> None:
         code, kernel, units = self.code, self.kernel, self.kernel.unit.extent

@@ -35,8 +35,10 @@ class _Transpose:
             code.store(square[i * side + lane], row)
 
 
-def transpose_strip(code: Code, store: Expr, value: Expr, read: Axis, written: Axis, strip: Size) -> None:
-    """Stores a value for all of the axis `written`, and for the `strip`th vector of the axis `read`."""
+def transpose_strip(
+    code: Code, store: Expr, value: Expr, read: Axis, written: Axis, strip: Size
+) -> None:
+    """Stores a value for all of the axis `written`, and one vector of the axis `read`."""
     side = code.lanes
     square = code.scratch(value.dtype, side * side)
 

@@ -72,6 +72,10 @@ class Winograd(Kernel):
         return self.tile, self.corner, self.filter
 
     @property
+    def _points(self) -> int:
+        return math.prod(each.size for each in self.transforms)
+
+    @property
     def work(self) -> Size:
         return product(a.extent for a in (self.tile, self.point, self.channel, self.filter))
 
@@ -93,7 +97,7 @@ class Winograd(Kernel):
         )
 
     def emit(self, code: Code) -> None:
-        tile, block, points = self.register_tile, self.tile_block, self.point.extent
+        tile, block, points = self.register_tile, self.tile_block, self._points
         assert tile is not None
         channels, filters = self.channel.extent, self.filter.extent
         pitch = round_up(channels, 2 * code.lanes) + code.lanes  # so that rows share no cache set
@@ -113,8 +117,8 @@ class Winograd(Kernel):
                 pixels.point(code, {self.tile: run.first + i})
                 for channel in code.vectors(channels):
                     values = [pixels.row(code, point)[channel] for point in range(points)]
-                    for point, value in enumerate(self._along_axes(code, values, inputs=True)):
-                        code.store(inputs[point * plane + i * pitch + channel], value)
+                    for number, value in enumerate(self._along_axes(code, values, inputs=True)):
+                        code.store(inputs[number * plane + i * pitch + channel], value)
             with code.loop(run.panels, run.first_panel) as panel:
                 with code.loop(points) as point:
                     size = channels * tile.step_bytes
@@ -150,7 +154,7 @@ class Winograd(Kernel):
 
     def _turn_back(self, code: Code, tile: Tile, products: Pointer, results: Pointer) -> None:
         for j in code.vectors(tile.width):
-            values = [products[point * tile.width + j] for point in range(self.point.extent)]
+            values = [products[point * tile.width + j] for point in range(self._points)]
             for corner, value in enumerate(self._along_axes(code, values, inputs=False)):
                 code.store(results[corner * tile.width + j], value)
 
@@ -173,7 +177,7 @@ def workload_of(w: Tensor, windows: Sequence[Window]) -> str:
         return ""
     if any(each.stride > 1 for each in windows) or not _transforms(windows, 2):
         return ""
-    geometry = {f"taps{axis}": each.taps for axis, each in enumerate(windows)}
+    geometry: dict[str, Size] = {f"taps{axis}": each.taps for axis, each in enumerate(windows)}
     geometry |= {f"size{axis}": each.outputs for axis, each in enumerate(windows)}
     return describe("winograd", w.dtype, n=w.shape[0], k=w.shape[1], **geometry)
 
@@ -214,7 +218,7 @@ def best_transforms(
 def convolve(
     x: Tensor, w: Tensor, windows: Sequence[Window], transforms: Sequence[Transform], label: str
 ) -> Tensor:
-    """A dilated convolution is several interleaved plain ones, so a tile's outputs are spread out."""
+    """A dilated convolution is several interleaved plain ones, so its tiles are spread out."""
     filters, channels, *kernel = w.shape
     pairs = list(zip(windows, transforms, strict=True))
     grid = [n for v, t in pairs for n in (ceildiv(v.outputs, t.outputs * v.dilation), v.dilation)]

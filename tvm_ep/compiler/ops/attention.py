@@ -104,7 +104,8 @@ def _bias(
     if not mask and not valid_keys and window == (-1, -1):
         return None
     batch, _, length, total = shape
-    hidden, outer = const(-math.inf, dtype), (batch if valid_keys else 1, 1, length)
+    hidden = const(-math.inf, dtype)
+    outer: tuple[Size, ...] = (batch if valid_keys else 1, 1, length)
     if valid_keys:
         expect_shape(valid_keys, (batch,), "nonpad_kv_seqlen")
         check(valid_keys, lambda n: (n < 0) | (n > total), "nonpad_kv_seqlen holds {value}")

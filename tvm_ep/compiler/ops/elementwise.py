@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -83,7 +84,7 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
     known = exponent.content.item() if exponent.content is not None and exponent.size == 1 else None
 
     def element(x: Expr, y: Expr) -> Expr:
-        if known in range(1, _LARGEST_UNROLLED_POWER + 1):
+        if known is not None and known in range(1, _LARGEST_UNROLLED_POWER + 1):
             return functools.reduce(Expr.__mul__, [x] * int(known))
         if known == 0.5 and x.is_float:
             return where(x.equals(-math.inf), math.inf, abs(apply("sqrt", x)))
@@ -149,7 +150,7 @@ def dropout(
 @lowers("Clip", dtypes=NUMBERS, widens=False)
 def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
     dtype = "float32" if x.dtype == "float16" else x.dtype
-    limits = np.finfo(x.dtype) if x.dtype in FLOATS else np.iinfo(x.dtype)
+    limits: Any = np.finfo(x.dtype) if x.dtype in FLOATS else np.iinfo(x.dtype)
 
     def bound(given: Tensor | float | None, default: float) -> Expr:
         if isinstance(given, Tensor):

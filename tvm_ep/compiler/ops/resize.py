@@ -1,5 +1,6 @@
 """Resize and Upsample, an axis at a time. Coordinates are computed in float32, as in ORT."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -96,10 +97,8 @@ def _interpolate(
     """Linear, or cubic with that coefficient."""
     sharpness = 1.0
     if antialias:  # the filter widens as the image shrinks
-        ratio = each.factor or np.divide(
-            *(sizes().fixed(n, "the scale") for n in (each.new, each.old))
-        )
-        sharpness = min(float(ratio), 1.0)
+        fixed = functools.partial(sizes().fixed, what="the scale")
+        sharpness = min(each.factor or fixed(each.new) / max(fixed(each.old), 1), 1.0)
     reach = math.ceil((1 if cubic is None else 2) / sharpness)
 
     def tap(i: Size, t: Size) -> tuple[Expr, Expr]:

@@ -52,7 +52,9 @@ def lay_out(graph: Graph) -> None:
     for output in graph.outputs:
         output.order = tuple(range(output.rank))
     for step in graph.rebuilding():
-        rows = {name: make_dense(r, r.axis) for name, r in step.kernel.rows.items() if r.axis}
+        rows: dict[str, Any] = {
+            name: make_dense(r, r.axis) for name, r in step.kernel.rows.items() if r.axis
+        }
         kernel = resolve(dataclasses.replace(step.kernel, **rows))
         result = step.writes[0]
         is_free = result.order is None and result not in uses.pinned
