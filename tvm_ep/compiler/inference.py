@@ -82,10 +82,16 @@ def _look_alikes(
 ) -> Sequence[onnx.TypeProto]:
     """The types whose rank that output is most likely to share."""
     if node.op_type == "Loop":
-        return operands[2 + number : 3 + number]
+        carried = operands[2:]
+        return carried[number : number + 1] or list(map(_stacked, filter(has_rank, carried)))
     if node.op_type == "If":
         return [branch.g.output[number].type for branch in node.attribute]
     return operands[:1]
+
+
+def _stacked(kind: onnx.TypeProto) -> onnx.TypeProto:
+    free = [None] * (len(kind.tensor_type.shape.dim) + 1)
+    return onnx.helper.make_tensor_type_proto(kind.tensor_type.elem_type, free)
 
 
 def _borrow_rank(kind: onnx.TypeProto, others: Sequence[onnx.TypeProto]) -> None:

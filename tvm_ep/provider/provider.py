@@ -59,7 +59,7 @@ class Provider:
         offer = graph.read_offer(handle, self._config.is_overridden)
         self._is_main_graph = not parent
         if parent:
-            self._claims = self._claim_subgraph(offer)
+            self._claims = self._claim_subgraph(offer, parent)
             self._placement.record(offer.model.graph, self._claims)
         else:
             self._claims = self._claim_main_graph(handle, offer)
@@ -119,7 +119,9 @@ class Provider:
         self._placement.record(alone.model.graph, claims)
         return bool(claims.groups)
 
-    def _claim_subgraph(self, offer: graph.Graph) -> Claims:
+    def _claim_subgraph(self, offer: graph.Graph, parent: Handle) -> Claims:
+        if api.text("Node_GetOperatorType", parent) == "SequenceMap":
+            return Claims.none(offer, "ORT cannot expand a SequenceMap that holds a partition")
         if self._writer:
             return Claims.none(offer, "ORT cannot write a subgraph's partitions to a context model")
         return self._builder.claims(offer, is_model=False, greedy=self._greedy)

@@ -622,6 +622,8 @@ def dynamic_quantise(s, x):
 
 @generates("quantised", BYTES, smooth=False)
 def quantised_mat_mul(s, x):
+    if not all(array.size for array in x.arrays):
+        raise RejectedError("ORT leaves a sum of no terms uninitialised")
     w = s.operand(right_operand_shape(s, x), s.pick(*BYTES))
     by_column = w.shape[-1:] if w.rank == 2 and s.chance() else []
     x_zero, w_zero = s.operand((), x.dtype), s.operand(by_column, w.dtype)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.refusals import assert_refused
-from tests.support import check, parse, random
+from tests.support import check, parse, random, tvm_session
 
 YES, NO = np.array(True), np.array(False)
 
@@ -83,3 +83,13 @@ def test_the_body_of_a_scan_and_what_follows_it_run_on_tvm(executor):
     )
     runs = [{"start": random(4), "x": random(steps, 4)} for steps in (5, 1)]
     check(model, *runs, on_cpu=["Scan"], executor=executor)
+
+
+def test_a_sequence_map_runs():
+    model = parse(
+        """g (seq(float[n]) xs) => (seq(float[n]) ys) {
+            ys = SequenceMap(xs) <body = b (float[n] x) => (float[n] y) { y = Add(x, x) }> }"""
+    )
+    xs = [random(3), random(5)]
+    (ys,) = tvm_session(model, fallback=True).run(None, {"xs": xs})
+    assert [y.tolist() for y in ys] == [(x + x).tolist() for x in xs]

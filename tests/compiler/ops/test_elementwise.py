@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.refusals import assert_refused
-from tests.support import check, check_node, node_model, parse, random, tvm_session
+from tests.support import Weight, check, check_node, node_model, parse, random, tvm_session
 
 NAN, INF = np.nan, np.inf
 # Long enough for whole vectors and a rest.
@@ -82,3 +82,19 @@ def test_powers_of_negative_and_zero_bases():
 
 def test_a_scalar_stays_a_scalar():
     check_node("Add", np.float32(1), np.float32(2))
+
+
+def test_float16_is_rounded_by_a_cast_but_not_between_operators():
+    model = parse(
+        """g (float16[1] big, float16[1] small, float[1] wide) => (kept, rounded) {
+            sum = Add(big, small)  kept = Sub(sum, big)
+            half = Cast<to=10>(wide)  rounded = Cast<to=1>(half) }"""
+    )
+    feeds = {"big": np.float16([2048]), "small": np.float16([0.5]), "wide": np.float32([2048.5])}
+    assert check(model, feeds).run(None, feeds) == [[0.5], [2048]]
+
+
+@pytest.mark.parametrize("op_type", ["Add", "Div", "Max", "Less"])
+def test_the_largest_unsigned_integers_work(op_type):
+    x = np.array([0, 1, 2**63, 2**64 - 1, 7], "uint64")
+    check_node(op_type, x, Weight(np.array(2**63 + 1, "uint64")), exact=True)

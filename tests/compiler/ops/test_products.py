@@ -73,3 +73,7 @@ def test_a_quantised_convolution_pads_with_the_zero_point():
 def test_an_operator_of_orts_own(op_type, shapes, attributes):
     operands = [random(*shape) for shape in [(2, 3, 20), *shapes]]
     check_node(op_type, *operands, domain="com.microsoft", **attributes)
+
+
+def test_a_product_with_no_columns_is_empty():
+    check_node("MatMul", random(4, 2), random(5, 2, 0))

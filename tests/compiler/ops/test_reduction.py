@@ -69,3 +69,8 @@ def test_a_layer_norm_keeps_a_small_spread_around_a_large_mean():
 def test_float16_accumulates_in_float32(op_type, operands, expected):
     (y,) = run(op_type, *(x.astype("float16") for x in operands))
     assert (y.dtype, y.item()) == ("float16", expected)
+
+
+def test_a_reduction_that_is_used_many_times_is_compiled_once():
+    """The polynomials of exp and log read their argument a dozen times."""
+    check_node("ReduceLogSumExp", random(1, 6, 33), [1], keepdims=0)

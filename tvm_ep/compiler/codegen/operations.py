@@ -27,7 +27,7 @@ def constant(value: float, dtype: str = "int64", lanes: int = 1) -> Tir:
     if dtype.startswith("float"):
         scalar = tirx.FloatImm(dtype, value)
     elif dtype == "uint64":
-        scalar = call("reinterpret", dtype, constant(value))
+        scalar = tirx.Cast(dtype, constant(value))
     else:
         scalar = tirx.IntImm(dtype, (int(value) + (1 << 63)) % (1 << 64) - (1 << 63))
     return spread(scalar, lanes)

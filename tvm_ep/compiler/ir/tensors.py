@@ -118,7 +118,16 @@ def arithmetic(step: str, a: Tensor, b: Tensor) -> Tensor:
 def cast(x: Tensor, dtype: str) -> Tensor:
     if x.dtype == dtype:
         return x
+    if x.unrounded and dtype == "float32":
+        return x.unrounded
     return derived(pointwise(lambda element: element.astype(dtype), x), "cast", x)
+
+
+def as_half(x: Tensor) -> Tensor:
+    """An operator's result as float16. The next operator reads it unrounded, as in ORT."""
+    half = cast(x, "float16")
+    half.unrounded = x
+    return half
 
 
 def regroup(index: Sequence[Size], old: Sequence[Size], new: Sequence[Size]) -> Shape:

@@ -15,7 +15,7 @@ import onnx
 from tvm_ep.compiler.ir.assumptions import UnsupportedError
 from tvm_ep.compiler.ir.expr import Expr
 from tvm_ep.compiler.ir.graph import Tensor
-from tvm_ep.compiler.ir.tensors import cast, pointwise
+from tvm_ep.compiler.ir.tensors import as_half, cast, pointwise
 from tvm_ep.compiler.signature import ANY, FLOATS
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -58,7 +58,7 @@ class Operator:
         if any(outputs[len(results) :]):
             raise UnsupportedError(f"only the first {len(results)} of its outputs are supported")
         if self.widens and first and first.dtype == "float16":
-            results = [cast(x, "float16") if x.dtype == "float32" else x for x in results]
+            results = [as_half(x) if x.dtype == "float32" else x for x in results]
         return results
 
 

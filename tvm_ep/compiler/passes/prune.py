@@ -1,4 +1,4 @@
-"""Removes the steps whose results nothing needs."""
+"""Removes the steps whose results are empty, or that nothing needs."""
 
 from tvm_ep.compiler.ir.graph import Graph
 
@@ -7,7 +7,7 @@ def prune(graph: Graph) -> None:
     needed = {*graph.outputs, graph.status}
     kept = []
     for step in reversed(graph.steps):
-        if not needed.isdisjoint(step.writes):
+        if not needed.isdisjoint(tensor for tensor in step.writes if tensor.size != 0):
             kept.append(step)
             needed.update(step.reads)
     graph.steps = kept[::-1]
