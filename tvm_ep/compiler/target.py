@@ -39,6 +39,11 @@ class Target:
         return not self.features.isdisjoint(("avx512vnni", "avxvnni"))
 
     @property
+    def has_saturating_byte_dot(self) -> bool:
+        """For whole vectors. It adds each pair of products in 16 bits."""
+        return {16: "ssse3", 32: "avx2", 64: "avx512bw"}[self.vector_bytes] in self.features
+
+    @property
     def has_slow_denormals(self) -> bool:
         """Intel's cores take a hundred times as long over them. AMD's and Arm's do not."""
         return self.architecture == "x86_64" and not self.name.startswith("znver")

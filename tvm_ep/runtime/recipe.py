@@ -77,6 +77,7 @@ _MAKE: dict[str, Callable[..., Array]] = {
         _corner(recipe.shape)
     ],
     "sum": lambda recipe, array: array.sum(recipe.argument, recipe.dtype).reshape(recipe.shape),
+    "magnitude": lambda recipe, array: max(-int(array.min(initial=0)), int(array.max(initial=0))),
     "cast": lambda recipe, array: array,
     "add": lambda recipe, left, right: left + right,
     "sub": lambda recipe, left, right: left - right,

@@ -27,11 +27,13 @@ def test_an_empty_product_is_empty_or_zero_whatever_ran_before(executor):
 
 
 @pytest.mark.parametrize("target", sorted(set(TARGETS)))
-@pytest.mark.parametrize("dtype", ["int8", "uint8"])
-def test_products_of_extreme_codes_do_not_saturate(dtype, target):
-    limits = np.iinfo(dtype)
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [("int8", -128, 127), ("uint8", 0, 255), ("int8", -64, 64), ("int8", -65, 0), ("int8", 0, 65)],
+)
+def test_products_of_extreme_codes_do_not_saturate(dtype, low, high, target):
     a = np.full((3, 67), 255, "uint8")
-    b = np.where(random(67, 21) < 1, limits.max, limits.min).astype(dtype)
+    b = np.where(random(67, 21) < 0.5, high, low).astype(dtype)
     model, feeds = node_model("MatMulInteger", a, Weight(b), np.uint8(3), Weight(b.dtype.type(7)))
     (y,) = tvm_session(model, target=target).run(None, feeds)
     np.testing.assert_array_equal(y, (a.astype("int64") - 3) @ (b.astype("int64") - 7))

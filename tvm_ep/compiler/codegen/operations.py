@@ -204,33 +204,6 @@ def library_call(name: str, args: Sequence[Tir]) -> Tir:
     return shuffle(each, range(lanes))
 
 
-def dot_of_bytes(features: frozenset[str], total: Tir, unsigned: Tir, signed: Tir) -> Tir:
-    """Adds to each 32-bit lane the products of its four pairs of bytes, without saturation."""
-    lanes = type_of(total)[1]
-    words, halves, bits = f"int32x{lanes}", f"int16x{2 * lanes}", 32 * lanes
-    if "avx512vnni" in features or ("avxvnni" in features and bits <= 256):
-        operands = (call("reinterpret", f"int8x{4 * lanes}", x) for x in (unsigned, signed))
-        return intrinsic(f"x86.avx512.vpdpbusd.{bits}", words, total, *operands)
-    pairs = {512: ("avx512bw", "avx512.pmaddw.d.512"), 256: ("avx2", "avx2.pmadd.wd")}
-    feature, instruction = pairs.get(bits, ("ssse3", "sse2.pmadd.wd"))
-    if feature not in features:
-        for shift in range(0, 32, 8):
-            total = tirx.Add(total, tirx.Mul(_byte(unsigned, shift), _byte(signed, shift, True)))
-        return total
-    left, right = (call("reinterpret", halves, x) for x in (unsigned, signed))
-    for shift in (0, 8):
-        both = _byte(left, shift), _byte(right, shift, True)
-        total = OPERATIONS["add"](total, intrinsic(f"x86.{instruction}", words, *both))
-    return total
-
-
-def _byte(value: Tir, shift: int, signed: bool = False) -> Tir:
-    if not signed:
-        return tirx.BitwiseAnd(tirx.RShift(value, _like(value, shift)), _like(value, 255))
-    top = 8 * np.dtype(type_of(value)[0]).itemsize - 8
-    return tirx.RShift(tirx.LShift(value, _like(value, top - shift)), _like(value, top))
-
-
 def is_register(value: Tir) -> bool:
     """Whether it is what `Function.variable` gives."""
     inner = value.value if isinstance(value, tirx.Cast) and type_of(value)[0] == "bool" else value

@@ -8,6 +8,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from tvm_ep.compiler.codegen import math, operations
+from tvm_ep.compiler.codegen.dot_products import DOT_PRODUCTS
 from tvm_ep.compiler.codegen.function import Function
 from tvm_ep.compiler.codegen.operations import OPERATIONS, Tir, constant, spread, vector_type
 from tvm_ep.compiler.ir.expr import Computed, Expr, Pointer, address_of
@@ -134,15 +135,15 @@ class Values:
             return total
         if op == "library":
             return operations.library_call(args[0], [self.value(x, lanes) for x in args[1:]])
-        if op not in (*OPERATIONS, "cast", "reinterpret", "dot_of_bytes"):
+        if op not in (*OPERATIONS, *DOT_PRODUCTS, "cast", "reinterpret"):
             return self.value(math.expand(op, args))
         operands = [self.value(arg, lanes) for arg in args]
         if op == "cast":
             return operations.cast(operands[0], value.dtype)
         if op == "reinterpret":
             return operations.call(op, vector_type(value.dtype, lanes), *operands)
-        if op == "dot_of_bytes":
-            return operations.dot_of_bytes(self.target.features, *operands)
+        if op in DOT_PRODUCTS:
+            return DOT_PRODUCTS[op](self.target, *operands)
         return OPERATIONS[op](*operands)
 
     def reduce(self, value: Expr) -> Tir:

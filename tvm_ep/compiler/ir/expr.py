@@ -74,7 +74,7 @@ class Expr(Term):
         return apply("or", self, other)
 
     def __invert__(self) -> Expr:
-        return apply("not", self)
+        return FALSE if self is TRUE else TRUE if self is FALSE else apply("not", self)
 
     def __neg__(self) -> Expr:
         return apply("neg", self)
@@ -131,7 +131,7 @@ def const(value: float, dtype: str) -> Expr:
         return node("const", dtype, np.array(value).astype(dtype).item())
 
 
-TRUE = const(True, "bool")
+TRUE, FALSE = const(True, "bool"), const(False, "bool")
 
 
 def lift(value: Value, dtype: str = "int64") -> Expr:

@@ -17,7 +17,8 @@ from tvm_ep.compiler.ir.tensors import (
 )
 from tvm_ep.compiler.ir.windows import Window, sources
 from tvm_ep.compiler.kernels import depthwise, winograd
-from tvm_ep.compiler.kernels.gemm import Gemm, matmul
+from tvm_ep.compiler.kernels.gemm import Gemm
+from tvm_ep.compiler.kernels.matmul import kernel_for, matmul
 
 _SHORT_RUN = 16  # channels: with fewer, a tap is not worth a pointer of its own
 
@@ -59,7 +60,7 @@ def _direct(
     right = Row(matrices[group, tap * channels + depth, column])
     present = is_present(x, windows, at)
     axes = group, row, column, tap, depth
-    current().add(Gemm(store, hole(y.dtype), *axes, left, right, present, label=label))
+    current().add(kernel_for(w)(store, hole(y.dtype), *axes, left, right, present, label=label))
     return y
 
 

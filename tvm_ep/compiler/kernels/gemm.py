@@ -8,17 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from tvm_ep.compiler.ir.axes import reads
 from tvm_ep.compiler.ir.expr import (
     TRUE,
     Expr,
     Pointer,
     address_of,
-    hole,
 )
-from tvm_ep.compiler.ir.graph import Tensor, current, sizes
+from tvm_ep.compiler.ir.graph import current
 from tvm_ep.compiler.ir.kernel import Kernel, Row, describe
 from tvm_ep.compiler.ir.sizes import (
     Axis,
@@ -28,9 +25,7 @@ from tvm_ep.compiler.ir.sizes import (
     maximum,
     minimum,
     product,
-    unravel,
 )
-from tvm_ep.compiler.ir.tensors import stretched
 from tvm_ep.compiler.ir.term import substitute
 from tvm_ep.compiler.kernels.microkernel import Span, Tile
 from tvm_ep.compiler.kernels.pieces import Block, finish, panel_columns, shared_blocks, start_of
@@ -57,7 +52,7 @@ class Gemm(Kernel):
     right: Row  # an element of a stack of matrices, then the start of its panels
     present: Expr = TRUE  # where false, `left` lies in the padding
     wanted: Expr = TRUE  # where false, the row is not stored
-    label: str = ""  # its workload, if it was chosen over another algorithm
+    label: str = ""  # its workload, once scheduled or if it was chosen over another algorithm
     has_weights: bool = False
     tile: Tile | None = None
     row_block: int = 0
@@ -96,6 +91,7 @@ class Gemm(Kernel):
         return dataclasses.replace(
             self,
             right=Row(tile.pack(matrices)[(*index[:-2], 0, 0, 0)]),
+            label=self.workload,
             has_weights=matrices.recipe is not None and dtype != "int32",
             tile=tile,
             row_block=knobs.get("row_block", _ROW_BLOCK),
@@ -114,6 +110,7 @@ class Gemm(Kernel):
             with code.loop(run.rows) as i, code.loop(self.tap.extent) as tap:
                 at = {self.batch: run.batch, self.row: run.first + i, self.tap: tap}
                 code.store(table[tap * block + i], substitute(start, at))
+            self._prepare_rows(code, table, run.rows)
             weights = substitute(address_of(self.right.element), {self.batch: run.batch})
             coming = self._next_block(code, run)
             with code.loop(run.panels, run.first_panel) as panel:
@@ -126,6 +123,9 @@ class Gemm(Kernel):
                         for j in code.vectors(count):
                             result = sums[i * tile.width + j]
                             finish(code, self, at | {self.column: first + j}, result)
+
+    def _prepare_rows(self, code: Code, table: Pointer, rows: Size) -> None:
+        """May point the table at copies of the rows."""
 
     def _next_block(self, code: Code, run: Block) -> list[Span]:
         """Small weights stay in the cache. Then it is the rows that are worth prefetching."""
@@ -168,7 +168,7 @@ class Gemm(Kernel):
         pieces = maximum(ceildiv(steps, self.depth_block), 1)
         piece = ceildiv(steps, pieces)
         bundle = max(self.depth_block // steps, 1) if isinstance(steps, int) and steps else 1
-        groups, word = maximum(ceildiv(taps, bundle), 1), np.dtype(tile.dtype).itemsize
+        groups = maximum(ceildiv(taps, bundle), 1)
         with code.loop(groups) as group, code.loop(pieces) as part:
             tap, done = group * bundle, part * piece
             start = weights + ((panel * taps + tap) * steps + done) * tile.step_bytes
@@ -183,27 +183,7 @@ class Gemm(Kernel):
                 sums,
                 taps=minimum(bundle, taps - tap),
                 table_stride=self.row_block,
-                skip_bytes=done * word,
+                skip_bytes=done * tile.row_step_bytes,
                 accumulate=group + part,
                 coming=share or Span(start + size, size).halves(),
             )
-
-
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """Of two stacks of matrices that broadcast. uint8 by int8, in fours, gives int32."""
-    inner = sizes().same(a.shape[-1], b.shape[-2], "the inner dimensions")
-    stack = sizes().broadcast(a.shape[:-2], b.shape[:-2])
-    left = stretched(a, (*stack, *a.shape[-2:]))
-    right = stretched(b, (*stack, *b.shape[-2:]))
-    # Trailing axes of the stack over which b does not change are just more rows.
-    own = len(stack)
-    while own and (own <= len(stack) + 2 - b.rank or b.shape[own - len(stack) - 3] == 1):
-        own -= 1
-    tall = (*stack[own:], a.shape[-2])
-    batch, row, column, depth = map(Axis, (product(stack[:own]), product(tall), b.shape[-1], inner))
-    index = (*unravel(batch, stack[:own]), *unravel(row, tall))
-    result = Tensor((*stack, a.shape[-2], b.shape[-1]), "int32" if b.dtype == "int8" else a.dtype)
-    operands = Row(left((*index, depth)), depth), Row(right((*index[:-1], depth, column)))
-    axes = batch, row, column, Axis(1), depth
-    current().add(Gemm(result[(*index, column)], hole(result.dtype), *axes, *operands))
-    return result

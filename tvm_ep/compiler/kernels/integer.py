@@ -24,7 +24,7 @@ from tvm_ep.compiler.ir.tensors import (
 )
 from tvm_ep.compiler.ir.windows import Window
 from tvm_ep.compiler.kernels.convolution import convolve
-from tvm_ep.compiler.kernels.gemm import matmul
+from tvm_ep.compiler.kernels.matmul import matmul
 
 _GROUP = 4
 _EXACT_IN_FLOAT = 2**24 // 255**2  # terms

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tvm_ep.compiler.ir.expr import Expr, Pointer, apply, below, const, fma, lift
+from tvm_ep.compiler.ir.expr import Expr, Pointer, apply, below, const, lift
 from tvm_ep.compiler.ir.graph import Tensor
 from tvm_ep.compiler.ir.sizes import Size, ceildiv, minimum, round_up
 from tvm_ep.compiler.ir.tensors import cast, in_row_major, move_axis, pad_end, reshape
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 _MOST_ROWS = 8  # each needs a general register for its pointer
 _MOST_VECTORS = 4
 _CACHE_LINE = 64
+_SUMS_IN_FLIGHT = 8  # that hide the latency of a multiply-add
+_MOST_UNROLLED = 4
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,16 @@ class Tile:
     height: int
     vectors: int
     lanes: int
+    operation: str = "fma"  # or one of `codegen.dot_products`
 
     @staticmethod
     def choose(
         target: Target, dtype: str, columns: Size, vectors: int | None = None, panel_dtype: str = ""
     ) -> Tile:
         full = target.lanes(np.dtype(dtype).itemsize)
-        # Without a dot-product instruction, bytes are unpacked into further registers.
-        spare = 6 if panel_dtype == "int8" and not target.has_byte_dot else 1
+        operation = "dot_of_bytes" if panel_dtype == "int8" else "fma"
+        # Without a dot-product instruction, a product takes a register before it is added.
+        spare = 2 if panel_dtype == "int8" and not target.has_byte_dot else 1
 
         def cost(tile: Tile) -> float:
             padded = round_up(columns, tile.width)
@@ -50,7 +54,7 @@ class Tile:
 
         def tile(count: int, lanes: int) -> Tile:
             height = max(1, min(_MOST_ROWS, (target.registers - spare - count) // count))
-            return Tile(dtype, panel_dtype or dtype, height, count, lanes)
+            return Tile(dtype, panel_dtype or dtype, height, count, lanes, operation)
 
         counts = [vectors] if vectors else range(1, _MOST_VECTORS + 1)
         widths = [full, full // 2] if target.splits_vectors and not vectors else [full]
@@ -69,6 +73,10 @@ class Tile:
     def step_bytes(self) -> int:
         """Of the panel."""
         return self.width * self.group * np.dtype(self.panel_dtype).itemsize
+
+    @property
+    def row_step_bytes(self) -> int:
+        return np.dtype(self.dtype).itemsize * (2 if self.operation == "dot_of_pairs" else 1)
 
     def pack(self, matrices: Tensor) -> Tensor:
         """[..., depth, columns] as [..., panel, step, width * group]."""
@@ -161,7 +169,7 @@ class _Multiply:
     spans: int
 
     def emit(self, code: Code, *arguments: Size) -> None:
-        count, height = len(_Operands._fields), self.tile.height
+        count, tile, height = len(_Operands._fields), self.tile, self.tile.height
         given, spans = _Operands(*arguments[:count]), arguments[count:]
         whole = code.index(given.rows // height)
         # Each step prefetches a little of each span: its share, but at most a line.
@@ -170,48 +178,90 @@ class _Multiply:
             Span(address, code.index(minimum(ceildiv(size, steps), _CACHE_LINE)))
             for address, size in zip(spans[::2], spans[1::2], strict=True)
         ]
+        unrolled = min(max(4 * _CACHE_LINE // tile.step_bytes, 1), _MOST_UNROLLED)
         with code.loop(whole) as number:
-            self._emit_tile(code, given, height, number, paces)
+            # LLVM would regroup unrolled integer sums, and run out of registers.
+            _Pass(code, tile, given, height, number, paces).emit(unrolled if tile.group == 1 else 1)
         for rest in range(1, height):
+            last = _Pass(code, tile, given, rest, whole, paces)
+            chains = min(-(-_SUMS_IN_FLIGHT // (rest * tile.vectors)), _MOST_UNROLLED)
+            fits = chains * rest * tile.vectors <= height * tile.vectors
             with code.when(lift(given.rows - whole * height).equals(rest)):
-                self._emit_tile(code, given, rest, whole, paces)
+                if chains == 1 or tile.group > 1 or not fits:
+                    last.emit()
+                    continue
+                # Chains round differently, and equal rows of one matrix should stay equal.
+                with code.when(below(whole, 1)):
+                    last.emit(chains, is_chained=True)
+                with code.otherwise():
+                    last.emit()
 
-    def _emit_tile(
-        self, code: Code, given: _Operands, height: int, number: Size, paces: Sequence[Span]
-    ) -> None:
-        tile, first = self.tile, number * self.tile.height
-        lane = code.lane(tile.lanes, tile.lanes)
+
+@dataclass(frozen=True)
+class _Pass:
+    """`height` rows, through the whole panel."""
+
+    code: Code
+    tile: Tile
+    given: _Operands
+    height: int
+    number: Size  # of the whole tiles above it
+    paces: Sequence[Span]
+
+    def emit(self, unrolled: int = 1, is_chained: bool = False) -> None:
+        """With `is_chained`, the unrolled steps are far apart, and each has sums of its own.
+
+        Several streams from memory arrive faster than one that is prefetched.
+        """
+        code, tile, given = self.code, self.tile, self.given
+        lane, first = code.lane(tile.lanes, tile.lanes), self.number * tile.height
         columns = [vector * tile.lanes + lane for vector in range(tile.vectors)]
-        sums = Pointer(given.sums, tile.dtype)
-        places = [sums[(first + i) * given.sums_stride + j] for i in range(height) for j in columns]
-        totals = code.variables([const(0, tile.dtype)] * len(places), lane)
+        sums = Pointer(given.sums, tile.dtype) + first * given.sums_stride
+        places = [sums[i * given.sums_stride + j] for i in range(self.height) for j in columns]
+        zeros = [const(0, tile.dtype)] * len(places)
+        chains = [code.variables(zeros, lane) for _ in range(unrolled if is_chained else 1)]
         with code.when(below(0, given.accumulate)):
-            for place, total in zip(places, totals, strict=True):
+            for place, total in zip(places, chains[0], strict=True):
                 code.assign(total, place)
         with code.loop(given.taps) as tap:
             entries = Pointer(given.table, "int64") + (tap * given.table_stride + first)
-            rows = [code.integer(entries[i] + given.skip_bytes) for i in range(height)]
-            start = code.index(given.panel + tap * given.steps * tile.step_bytes)
-            panel = Pointer(start, tile.dtype if tile.group > 1 else tile.panel_dtype)
-            done = (number * given.taps + tap) * given.steps
-            ahead = [Span(code.index(address + done * pace), pace) for address, pace in paces]
-            with code.loop(given.steps) as step:
-                for address, pace in ahead:
-                    code.prefetch(address + step * pace)
-                right = code.variables(
-                    [panel[step * tile.width + j].astype(tile.dtype) for j in columns]
-                )
-                for i, row in enumerate(rows):
-                    left = code.variable(Pointer(row, tile.dtype)[step])
-                    for column, total in zip(right, totals[i * tile.vectors :], strict=False):
-                        code.assign(total, self._add_product(total, left, column))
-        for place, total in zip(places, totals, strict=True):
-            code.store(place, total)
+            rows = [code.integer(entries[i] + given.skip_bytes) for i in range(self.height)]
+            panel = code.index(given.panel + tap * given.steps * tile.step_bytes)
+            done = (self.number * given.taps + tap) * given.steps
+            ahead = [Span(code.index(start + done * pace), pace) for start, pace in self.paces]
+            runs = code.index(given.steps // unrolled)
+            with code.loop(runs) as run:
+                for start, pace in () if is_chained else ahead:
+                    code.prefetch(start + run * unrolled * pace)
+                for i in range(unrolled):
+                    step = i * runs + run if is_chained else run * unrolled + i
+                    self._step(chains[i % len(chains)], rows, panel, columns, step)
+            if unrolled > 1:
+                with code.loop(given.steps - runs * unrolled, runs * unrolled) as step:
+                    self._step(chains[0], rows, panel, columns, step)
+        for place, *parts in zip(places, *chains, strict=True):
+            code.store(place, sum(parts[1:], parts[0]))
 
-    def _add_product(self, total: Expr, left: Expr, right: Expr) -> Expr:
-        if self.tile.group > 1:
-            return apply("dot_of_bytes", total, left, right)
-        return fma(left, right, total)
+    def _step(
+        self,
+        totals: Sequence[Expr],
+        rows: Sequence[Size],
+        panel: Size,
+        columns: Sequence[Size],
+        step: Size,
+    ) -> None:
+        code, tile = self.code, self.tile
+        words = Pointer(panel, tile.dtype if tile.group > 1 else tile.panel_dtype)
+        loaded = [words[step * tile.width + j].astype(tile.dtype) for j in columns]
+        parts = [loaded]
+        if tile.operation == "dot_of_pairs":  # the rows have a word for each of these halves
+            parts = [[apply(half, word) for word in loaded] for half in ("even_bytes", "odd_bytes")]
+        for number, part in enumerate(parts):
+            right = code.variables(part)
+            for i, row in enumerate(rows):
+                left = code.variable(Pointer(row, tile.dtype)[step * len(parts) + number])
+                for column, total in zip(right, totals[i * tile.vectors :], strict=False):
+                    code.assign(total, apply(tile.operation, left, column, total))
 
 
 def point_at_rows(code: Code, table: Pointer, first: Pointer, stride: Size, rows: Size) -> None:

@@ -42,7 +42,7 @@ _FEWEST_CHANNELS = 16
 _MOST_PRODUCTS = 36  # in a tile; more would round too much
 # In multiply-adds.
 _COST_OF_A_TRANSFORM = 16  # for each point and channel
-_COST_OF_A_WEIGHT = 5
+_COST_OF_A_WEIGHT = 12  # of fetching it, while the multiply-adds go on
 _WORTHWHILE = 0.9
 
 
@@ -204,9 +204,9 @@ def best_transforms(
     def cost(transforms: Sequence[Transform]) -> float:
         if not transforms:
             weights = math.prod(each.taps for each in windows) * filters * channels
-            return _WORTHWHILE * weights * (math.prod(extents) + _COST_OF_A_WEIGHT)
+            return _WORTHWHILE * weights * max(math.prod(extents), _COST_OF_A_WEIGHT)
         tiles = math.prod(-(-n // t.outputs) for n, t in zip(extents, transforms, strict=True))
-        each = filters * channels * (tiles + _COST_OF_A_WEIGHT)
+        each = filters * channels * max(tiles, _COST_OF_A_WEIGHT)
         each += tiles * (filters + channels) * _COST_OF_A_TRANSFORM
         return math.prod(t.size for t in transforms) * each
 

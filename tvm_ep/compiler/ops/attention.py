@@ -14,7 +14,7 @@ from tvm_ep.compiler.ir.tensors import (
     reshape,
     stretched,
 )
-from tvm_ep.compiler.kernels.gemm import matmul
+from tvm_ep.compiler.kernels.matmul import matmul
 from tvm_ep.compiler.kernels.softmax import softmax
 from tvm_ep.compiler.ops.indexing import gather
 from tvm_ep.compiler.ops.movement import concat

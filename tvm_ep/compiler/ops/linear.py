@@ -15,8 +15,8 @@ from tvm_ep.compiler.ir.tensors import (
     stretched,
     transpose,
 )
-from tvm_ep.compiler.kernels.gemm import matmul
 from tvm_ep.compiler.kernels.integer import codes_of, integer_matmul, rescaled
+from tvm_ep.compiler.kernels.matmul import matmul
 from tvm_ep.compiler.ops.operands import expect, expect_shape
 from tvm_ep.compiler.ops.registry import lowers
 from tvm_ep.compiler.signature import FLOATS

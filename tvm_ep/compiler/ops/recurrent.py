@@ -9,7 +9,7 @@ from tvm_ep.compiler.ir.graph import Tensor, current, sizes
 from tvm_ep.compiler.ir.kernel import Row
 from tvm_ep.compiler.ir.sizes import Axis
 from tvm_ep.compiler.ir.tensors import at_load, crop, move_axis, reshape
-from tvm_ep.compiler.kernels.gemm import matmul
+from tvm_ep.compiler.kernels.matmul import matmul
 from tvm_ep.compiler.kernels.recurrent import Recurrent, Stage, gate, state
 from tvm_ep.compiler.ops import elementwise
 from tvm_ep.compiler.ops.indexing import checked_lengths
