@@ -12,6 +12,7 @@ from tvm import tirx
 
 from tvm_ep.compiler.codegen import operations
 from tvm_ep.compiler.codegen.function import Function
+from tvm_ep.compiler.codegen.math import POLYNOMIALS
 from tvm_ep.compiler.codegen.operations import OPERATIONS, Tir, constant
 from tvm_ep.compiler.codegen.values import Lane, Values, lane_of, width_of
 from tvm_ep.compiler.ir import sizes
@@ -62,6 +63,11 @@ class Code(Values):
     def lanes(self) -> int:
         """Of a vector of float32."""
         return self.target.lanes()
+
+    @property
+    def wide(self) -> int:
+        """Lanes for a long computation. Its vectors overlap, which hides their latencies."""
+        return CHAINS * self.lanes
 
     def _name(self, value: Tir, signed: bool = False) -> Symbol:
         symbol = Symbol(f"v{len(self.bound)}", signed)
@@ -125,14 +131,28 @@ class Code(Values):
             width //= 2
         return Lane(width) if width > 1 else 0
 
-    def vectors(
-        self, extent: Size, lane: Size | None = None, split: bool = False
-    ) -> Iterator[Size]:
-        """Covers a range. The loop's body is emitted for the whole vectors and for a masked rest.
+    def width_for(self, value: Expr, extent: Size) -> int:
+        """Of the vectors in which to compute a value: several at once, if its chain is long."""
+        is_long = any(getattr(term, "op", "") in POLYNOMIALS for term in walk(value))
+        if not is_long:
+            return self.lanes
+        return self.wide if isinstance(extent, int) else 2 * self.lanes  # a rest would be masked
+
+    def vectors(self, extent: Size, width: int = 0, split: bool = False) -> Iterator[Size]:
+        """Covers a range. The loop's body is emitted for the whole vectors and for the rest.
 
         With `split`, the range is shared between the tasks.
         """
-        lane = self.lane(extent, self.lanes) if lane is None else lane
+        lane = self.lane(extent, width or self.lanes)
+        if not isinstance(rest := extent % width_of(lane), int) or rest == 0:
+            yield from self.masked_vectors(extent, lane, split)
+            return
+        yield from self.masked_vectors(extent - rest, lane, split)
+        with self.when(self._is_last_task if split else TRUE):  # masks are slow on some CPUs
+            yield extent - rest + (Lane(rest) if rest > 1 else 0)
+
+    def masked_vectors(self, extent: Size, lane: Size, split: bool = False) -> Iterator[Size]:
+        """As `vectors`, but the rest has the same lanes, so it can use the same registers."""
         width = width_of(lane)
         whole = extent // width
         if whole != 0:
@@ -142,12 +162,15 @@ class Code(Values):
         rest = extent - whole * width
         if rest != 0:
             assert isinstance(lane, Lane)
-            is_mine = below(self.tasks - 2, self.task) if split else TRUE
-            with self.when(below(0, rest) & is_mine):
+            with self.when(below(0, rest) & (self._is_last_task if split else TRUE)):
                 count = operations.cast(self.size(rest), "int32")
                 numbers = tirx.Ramp(constant(0, "int32"), constant(1, "int32"), width)
                 with self.masked(lane, tirx.LT(numbers, operations.spread(count, width))):
                     yield whole * width + lane
+
+    @property
+    def _is_last_task(self) -> Expr:
+        return below(self.tasks - 2, self.task)
 
     def call(self, routine: Routine, *arguments: Size) -> None:
         self.routines[routine] = len(arguments)
@@ -221,12 +244,13 @@ class Code(Values):
     def across(self, kind: str, vector: Expr) -> Expr:
         """The reduction of a vector's lanes."""
         total = self._across(kind, self._now(vector), width_of(vector))
-        return self._register(total, identity_of(kind, vector.dtype), 0)
+        return self._register(total, lift(0, vector.dtype), 0)
 
     def _across(self, kind: str, vector: Tir, width: int) -> Tir:
         while width > 1:
-            width //= 2
-            halves = (operations.shuffle([vector], range(i, i + width)) for i in (0, width))
+            assert width % 2 == 0 or kind in ("max", "min"), "the middle lane would count twice"
+            width, second = -(-width // 2), width // 2
+            halves = (operations.shuffle([vector], range(i, i + width)) for i in (0, second))
             vector = self.function.keep(OPERATIONS[kind](*halves))
         return vector
 
@@ -255,7 +279,7 @@ class Code(Values):
         body, axes = merge_axes(body, by_falling_stride(body, axes))
         outer_lane, last = lane_of(value), axes[-1]
         along = outer_lane is None and is_dense_along(body, last)
-        lane = self.lane(last.extent, CHAINS * self.lanes) if along else 0
+        lane = self.lane(last.extent, self.wide) if along else 0
         width = width_of(outer_lane, lane)
         total = self.function.keep(self.value(identity_of(kind, value.dtype), width))
         so_far = self._register(total, value, lane)
@@ -269,7 +293,7 @@ class Code(Values):
                 first = loops.enter_context(self.loop(sizes.ceildiv(count, part))) * part
                 count = sizes.minimum(count - first, part)
                 partial = self.variable(identity_of(kind, value.dtype), lane_of(so_far) or 0)
-            for position in self.vectors(count, lane):
+            for position in self.masked_vectors(count, lane):
                 item = substitute(body, index | {last: first + position})
                 if kind == "add" and item.op == "mul":
                     self.assign(partial, apply("fma", *item.args, partial))

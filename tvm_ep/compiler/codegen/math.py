@@ -1,7 +1,7 @@
 """float32 functions as polynomials, since calls into the C library do not vectorise.
 
 Each keeps NaN and the infinities. `docs/architecture.md` has the error bounds, which are tested.
-The coefficients are least-squares fits of the relative error at Chebyshev points.
+The coefficients are weighted least-squares fits of the relative error.
 """
 
 import math
@@ -24,6 +24,7 @@ _LN2_HIGH = 0.693359375  # few enough bits that a multiple of it is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
 _EXPM1 = (1.0, 0.499999982, 0.166665435, 0.0416672004, 0.00836653816, 0.00138825179)
+_EXP = (1.0, 0.999999705, 0.499991461, 0.166676401, 0.0418983901, 0.0082902293)
 _LOG1P = (
     1.0,
     -0.499999916,
@@ -39,7 +40,7 @@ _SIN = (1.0, -0.166666595, 0.00833306603, -0.000198095863, 2.6057419e-06)
 _TANH_LIMIT = 9.5
 _TANH_ABOVE = (1.0, 0.133512674, 0.00346022389, 2.00279324e-05, 1.25545831e-08)
 _TANH_BELOW = (1.0, 0.466845818, 0.0257424794, 0.000322781262, 7.44778956e-07)
-_ERF_LIMIT = 3.875
+_ERF_LIMIT = 4.1  # where the fit is safely past 1
 _ERF_ABOVE = (1.12837917, 0.18828677, 0.0525091222, 0.00368493174, 0.000284896377, 2.09132782e-06)
 _ERF_BELOW = (1.0, 0.500197807, 0.113269705, 0.0148073683, 0.0011462913, 3.85170724e-05)
 
@@ -55,13 +56,23 @@ def _power_of_two(exponent: Expr) -> Expr:
     return ((exponent + 127) << 23).reinterpret("float32")
 
 
+def _split(x: Expr, bias: int = 0) -> tuple[Expr, Expr]:
+    """r, and bits that end in n + bias, with exp(x) = exp(r) * 2**n."""
+    shifted = fma(x, 1 / math.log(2), _ROUNDER + bias)
+    whole = shifted - (_ROUNDER + bias)
+    return fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x)), shifted.reinterpret("int32")
+
+
 def _split_exp(x: Expr) -> tuple[Expr, Expr]:
     """m and n with exp(x) = (1 + m) * 2**n."""
-    shifted = fma(x, 1 / math.log(2), _ROUNDER)
-    whole = shifted - _ROUNDER
-    rest = fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x))
-    exponent = shifted.reinterpret("int32") - const(_ROUNDER, "float32").reinterpret("int32")
-    return rest * _polynomial(rest, _EXPM1), exponent
+    rest, bits = _split(x)
+    return rest * _polynomial(rest, _EXPM1), bits - const(_ROUNDER, "float32").reinterpret("int32")
+
+
+def _factors_of_exp(x: Expr) -> tuple[Expr, Expr]:
+    """The quick way, from -87 to 89. Past 88.4 their product is infinite."""
+    rest, bits = _split(x, 127)
+    return _polynomial(rest, _EXP), (bits << 23).reinterpret("float32")
 
 
 def exp(x: Expr) -> Expr:
@@ -73,9 +84,8 @@ def exp(x: Expr) -> Expr:
 
 def decay(x: Expr) -> Expr:
     """exp(x) for x <= 0, as in a softmax. What would be subnormal, and so slow, is 0."""
-    fraction, exponent = _split_exp(x)
-    scale = _power_of_two(exponent)
-    return where(x < -87.0, 0.0, fma(fraction, scale, scale))
+    fraction, scale = _factors_of_exp(x)
+    return where(x < -87.0, 0.0, fraction * scale)
 
 
 def expm1(x: Expr) -> Expr:
@@ -85,8 +95,7 @@ def expm1(x: Expr) -> Expr:
 
 
 def sigmoid(x: Expr) -> Expr:
-    small = decay(-abs(x))
-    return where(x < 0.0, small, 1.0) / (small + 1.0)
+    return 1.0 / fma(*_factors_of_exp(clamp(-x, -87.0, 89.0)), 1.0)
 
 
 def tanh(x: Expr) -> Expr:
@@ -101,7 +110,7 @@ def erf(x: Expr) -> Expr:
     square = x * x
     ratio = x * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW)
     # Exactly 1 in the tails, where GELU multiplies 1 + erf(x) by an x of any size.
-    return where(square >= _ERF_LIMIT**2, apply("copysign", const(1, x.dtype), x), ratio)
+    return clamp(ratio, -1.0, 1.0)
 
 
 def log(x: Expr) -> Expr:

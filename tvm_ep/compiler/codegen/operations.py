@@ -156,6 +156,7 @@ OPERATIONS: dict[str, Callable[..., Tir]] = {
     "abs": _absolute,
     "min": _extreme(tirx.LT),
     "max": _extreme(tirx.GT),
+    "max_of_numbers": lambda a, b: tirx.Select(tirx.GT(a, b), a, b),  # b if either is NaN
     "less": lambda a, b: tirx.LT(_numeric(a), _numeric(b)),
     "less_equal": lambda a, b: tirx.LE(_numeric(a), _numeric(b)),
     "equal": lambda a, b: tirx.EQ(_numeric(a), _numeric(b)),

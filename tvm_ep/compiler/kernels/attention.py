@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.ir.axes import is_dense_along
 from tvm_ep.compiler.ir.expr import (
+    TRUE,
     Expr,
     Pointer,
     address_of,
+    apply,
     below,
     by_reciprocals,
     const,
@@ -19,13 +22,14 @@ from tvm_ep.compiler.ir.expr import (
     guarded,
     hole,
     lift,
+    where,
 )
 from tvm_ep.compiler.ir.kernel import Kernel, Row, describe
 from tvm_ep.compiler.ir.sizes import Axis, Size, ceildiv, minimum, round_up
 from tvm_ep.compiler.ir.term import substitute
 from tvm_ep.compiler.kernels.microkernel import Tile, point_at_rows
 from tvm_ep.compiler.kernels.pieces import finish
-from tvm_ep.compiler.kernels.softmax import COST_OF_A_SCORE, exponentiate
+from tvm_ep.compiler.kernels.softmax import COST_OF_A_SCORE, exponentiate, store_scores
 from tvm_ep.compiler.kernels.transposing import WORDS, transpose_strip
 from tvm_ep.compiler.target import Target
 
@@ -91,10 +95,10 @@ class Attention(Kernel):
         block, length, depth = self.query_block, self.key.extent, self.depth.extent
         padded = round_up(length, key_tile.width)
         features = round_up(self.feature.extent, value_tile.width)
-        pitch = padded + key_tile.lanes  # so that the rows do not share cache sets
+        pitch = padded + code.wide + code.lanes  # so that the rows do not share cache sets
         keys, values = code.scratch(dtype, padded * depth), code.scratch(dtype, length * features)
         scores, sums = code.scratch(dtype, block * pitch), code.scratch(dtype, block * features)
-        scales = code.scratch(dtype, block)
+        peaks, scales = code.scratch(dtype, block), code.scratch(dtype, block)
         query_rows, score_rows = code.scratch("int64", block), code.scratch("int64", block)
         point_at_rows(code, score_rows, scores, pitch, block)
         blocks = ceildiv(self.query.extent, block)
@@ -111,9 +115,13 @@ class Attention(Kernel):
                         query_rows[i], lift(substitute(address_of(self.queries.element), at))
                     )
                 key_tile.multiply_panels(code, query_rows, rows, depth, keys, length, scores, pitch)
+                # In two loops, so that one row's chain of latencies overlaps the next one's.
                 with code.loop(rows) as i:
                     at = here | {self.query: first + i}
-                    code.store(scales[i], self._weigh(code, scores + i * pitch, at))
+                    code.store(peaks[i], self._score(code, scores + i * pitch, at))
+                with code.loop(rows) as i:
+                    at = here | {self.query: first + i}
+                    code.store(scales[i], self._weigh(code, scores + i * pitch, peaks[i], at))
                 value_tile.multiply_panels(
                     code, score_rows, rows, length, values, self.feature.extent, sums, features
                 )
@@ -122,20 +130,29 @@ class Attention(Kernel):
                         at = here | {self.query: first + i, self.feature: j}
                         finish(code, self, at, sums[i * features + j] * scales[i])
 
-    def _weigh(self, code: Code, row: Pointer, at: Mapping[Axis, Size]) -> Expr:
-        """Turns a row of products into weights. Returns the factor that they still lack."""
+    def _score(self, code: Code, row: Pointer, at: Mapping[Axis, Size]) -> Expr:
+        """Turns a row of products into scores. Returns the largest."""
 
-        def through(function: Expr, j: Size, result: Expr) -> Expr:
-            return fill(substitute(function, {**at, self.key: j}), result)
+        def score(j: Size) -> Expr:
+            return fill(substitute(by_reciprocals(self.score), {**at, self.key: j}), row[j])
 
-        length, one = self.key.extent, const(1, row.dtype)
-        score = by_reciprocals(self.score)
-        scale = exponentiate(code, row, length, lambda j: through(score, j, row[j]))
-        if self.probability is hole(row.dtype):
+        return store_scores(code, row, self.key.extent, score)
+
+    def _weigh(self, code: Code, row: Pointer, peak: Expr, at: Mapping[Axis, Size]) -> Expr:
+        """Turns a row of scores into weights. Returns the factor that they still lack."""
+        length, one, plain = self.key.extent, const(1, row.dtype), hole(row.dtype)
+        scale = exponentiate(code, row, length, peak)
+        if self.probability is plain:
             return guarded(below(0, length), scale, one)
-        for j in code.vectors(length):
-            code.store(row[j], through(self.probability, j, row[j] * scale))
-        return one
+        factor = code.variable(scale)
+        # PyTorch zeroes the NaN of a row that is wholly masked. Other rows need no pass for that.
+        only_mends = self.probability is where(apply("is_nan", plain), 0, plain)
+        with code.when(~((scale > 0) & (scale < math.inf)) if only_mends else TRUE):
+            for j in code.vectors(length):
+                probability = substitute(self.probability, {**at, self.key: j})
+                code.store(row[j], fill(probability, row[j] * scale))
+            code.assign(factor, one)
+        return factor
 
 
 def _pack(code: Code, tile: Tile, panels: Pointer, element: Expr, step: Axis, column: Axis) -> None:
@@ -154,7 +171,7 @@ def _pack(code: Code, tile: Tile, panels: Pointer, element: Expr, step: Axis, co
                 transpose_strip(code, place(i, j), value, i, j, strip)
             return
         with code.loop(step.extent) as row:
-            for lane in code.vectors(tile.width, code.lane(tile.lanes, tile.lanes)):
+            for lane in code.vectors(tile.width, tile.lanes):
                 position = panel * tile.width + lane
                 given = substitute(element, {step: row, column: position})
                 code.store(place(row, lane), guarded(below(position, column.extent), given, 0))

@@ -66,19 +66,19 @@ class Depthwise(Kernel):
             code.loop(count, first) as run,
         ):
             with code.loop(self.line_tap.extent) as tap:
-                for i in code.vectors(reach, code.lane(reach, code.lanes // 2)):
+                for i in code.vectors(reach, code.lanes // 2):
                     column = run * _OUTPUTS * window.stride + i
                     at = {self.line: line, self.line_tap: tap, self.column: column}
                     code.store(table[tap * reach + i], substitute(start, at))
             lane = code.lane(channels, code.lanes)
-            for channel in code.vectors(channels, lane):
+            for channel in code.masked_vectors(channels, lane):
                 totals = code.variables([const(0, sums.dtype)] * _OUTPUTS, lane)
                 with code.loop(self.line_tap.extent) as tap:
                     self._add_line(code, totals, table + tap * reach, tap, channel)
                 for i, total in enumerate(totals):
                     code.store(sums[i * channels + channel], total)
             with code.loop(minimum(_OUTPUTS, outputs - run * _OUTPUTS)) as i:
-                for channel in code.vectors(channels):
+                for channel in code.vectors(channels, code.width_for(self.value, channels)):
                     at = {self.line: line, self.output: run * _OUTPUTS + i, self.channel: channel}
                     finish(code, self, at, sums[i * channels + channel])
 

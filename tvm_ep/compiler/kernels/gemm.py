@@ -105,7 +105,9 @@ class Gemm(Kernel):
         table = code.scratch("int64", self.tap.extent * block)
         sums = code.scratch(tile.dtype, block * tile.width)
         start = start_of(code, self.left, self.present)
-        blocks = shared_blocks(code, tile, self.batch.extent, self.row.extent, block, columns)
+        extents = self.batch.extent, self.row.extent, block, columns
+        # The groups or phases of a convolution lie side by side in each row.
+        blocks = shared_blocks(code, tile, *extents, batches_share_rows=self.has_weights)
         with code.flushing_denormals(self.has_weights), blocks as run:
             with code.loop(run.rows) as i, code.loop(self.tap.extent) as tap:
                 at = {self.batch: run.batch, self.row: run.first + i, self.tap: tap}
@@ -120,7 +122,7 @@ class Gemm(Kernel):
                 with code.loop(run.rows) as i:
                     at = {self.batch: run.batch, self.row: run.first + i}
                     with code.when(substitute(self.wanted, at)):
-                        for j in code.vectors(count):
+                        for j in code.vectors(count, code.width_for(self.value, count)):
                             result = sums[i * tile.width + j]
                             finish(code, self, at | {self.column: first + j}, result)
 

@@ -33,7 +33,6 @@ _LONG_ROW = 1024
 _SHORT_REDUCTION = 8
 _NARROWEST_TILE = 4  # below it, gathering is cheaper than transposing
 _STRIP_LENGTH = 128
-_VECTORS_IN_FLIGHT = 4
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ class Loops(Kernel):
                 code.hoist(both[1])
                 both = substitute(both, {axis: loops.enter_context(code.loop(axis.extent))})
             code.hoist(both[1])
-            for position in code.vectors(last.extent, code.lane(last.extent, width), split):
+            for position in code.vectors(last.extent, width, split):
                 code.store(*substitute(both, {last: position}))
 
     @staticmethod
@@ -90,9 +89,9 @@ class Loops(Kernel):
         """Of the vectors along the last axis. 1 leaves the lanes to the reductions."""
         inner = [each for each in reductions(value) if last in each.axes]
         if not inner:
-            return code.lanes
+            return code.width_for(value, last.extent)
         if is_dense_along(tuple(inner), last):
-            return _VECTORS_IN_FLIGHT * code.lanes
+            return code.wide
         long_axes = (a for r in inner for a in r.args[2:] if typical(a.extent) >= _SHORT_REDUCTION)
         return 1 if any(is_dense_along(tuple(inner), axis) for axis in long_axes) else code.lanes
 
@@ -152,7 +151,7 @@ class Update(Kernel):
         is_dense = last is not self.carried and stride(self.store.args[1], last) == 1
         with contextlib.ExitStack() as loops:
             index = {axis: loops.enter_context(code.loop(axis.extent)) for axis in self.axes[:-1]}
-            for position in code.vectors(last.extent, None if is_dense else 0):
+            for position in code.vectors(last.extent, code.lanes if is_dense else 1):
                 code.store(*substitute((self.store, self.value), index | {last: position}))
 
 

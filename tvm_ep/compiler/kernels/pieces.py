@@ -70,14 +70,22 @@ class Block:
 
 @contextlib.contextmanager
 def shared_blocks(
-    code: Code, tile: Tile, batches: Size, rows: Size, most_rows: int, columns: Size
+    code: Code,
+    tile: Tile,
+    batches: Size,
+    rows: Size,
+    most_rows: int,
+    columns: Size,
+    batches_share_rows: bool = False,
 ) -> Iterator[Block]:
     """Loops over this task's blocks. They are of even height, and enough to keep all tasks busy."""
     panels = ceildiv(columns, tile.width)
     enough = code.index(maximum(ceildiv(code.tasks, batches * panels), 1))
     blocks = round_up(maximum(ceildiv(rows, most_rows), 1), enough)
     height = code.index(minimum(round_up(ceildiv(rows, blocks), tile.height), most_rows))
-    with code.shared((batches, ceildiv(rows, height)), panels) as ((batch, block), start, count):
+    order = -1 if batches_share_rows else 1
+    with code.shared((batches, ceildiv(rows, height))[::order], panels) as (index, start, count):
+        batch, block = index[::order]
         first = code.index(block * height)
         yield Block(batch, first, code.index(minimum(height, rows - first)), start, count)
 

@@ -156,7 +156,7 @@ class _Run:
         code, kernel, units = self.code, self.kernel, self.kernel.unit.extent
         with code.loop(self.rows) as row:
             with code.when(lift(time) < self._at(kernel.length, row)):
-                for unit in code.vectors(units):
+                for unit in code.vectors(units, 2 * code.lanes):
                     values = [
                         self._bound(value, stage, row, unit, time) for _, value in stage.updates
                     ]

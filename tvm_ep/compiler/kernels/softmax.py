@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tvm_ep.compiler.ir.expr import Expr, Pointer, apply, const, hole, where
+from tvm_ep.compiler.ir.expr import Expr, Pointer, apply, const, hole
 from tvm_ep.compiler.ir.graph import Tensor, current
 from tvm_ep.compiler.ir.kernel import Kernel
-from tvm_ep.compiler.ir.sizes import Axis, Size, product, unravel
+from tvm_ep.compiler.ir.sizes import Axis, Size, product, round_up, unravel
 from tvm_ep.compiler.ir.term import substitute
 from tvm_ep.compiler.kernels.pieces import finish
 
@@ -42,28 +42,34 @@ class Softmax(Kernel):
 
     def emit(self, code: Code) -> None:
         length = self.column.extent
-        powers = code.scratch(self.score.dtype, length)
+        powers = code.scratch(self.score.dtype, length + code.wide)
         start, count = code.share(self.row.extent)
         with code.loop(count, start) as row:
             score = substitute(self.score, {self.row: row})
-            scale = exponentiate(
-                code, powers, length, lambda j: substitute(score, {self.column: j})
-            )
+            peak = store_scores(code, powers, length, lambda j: substitute(score, {self.column: j}))
+            scale = exponentiate(code, powers, length, peak)
             for j in code.vectors(length):
                 finish(code, self, {self.row: row, self.column: j}, powers[j] * scale)
 
 
-def exponentiate(code: Code, row: Pointer, length: Size, score: Callable[[Size], Expr]) -> Expr:
-    """Sets a row to exp(score - the largest score). Returns what makes it sum to 1."""
+def store_scores(code: Code, row: Pointer, length: Size, score: Callable[[Size], Expr]) -> Expr:
+    """Returns the largest. The row needs room for `code.wide` more, which will count for nothing."""
     lane = code.lane(length, 2 * code.lanes)
     largest = code.variable(const(-math.inf, row.dtype), lane)
-    for j in code.vectors(length, lane):
+    for j in code.masked_vectors(length, lane):
         value = code.variable(score(j))
         code.store(row[j], value)
-        code.assign(largest, where(value > largest, value, largest))  # a NaN shows in the sum
-    peak = code.across("max", largest)
+        code.assign(largest, apply("max_of_numbers", value, largest))  # a NaN shows in the sum
+    code.store(row[length + code.lane(length, code.wide)], const(-math.inf, row.dtype))
+    return code.across("max_of_numbers", largest)
+
+
+def exponentiate(code: Code, row: Pointer, length: Size, peak: Expr) -> Expr:
+    """Sets a row of scores to exp(score - peak). Returns what makes it sum to 1."""
+    lane, peak = code.lane(length, code.wide), code.variable(peak)
+    width = lane.extent if isinstance(lane, Axis) else 1
     total = code.variable(const(0, row.dtype), lane)
-    for j in code.vectors(length, lane):
+    for j in code.masked_vectors(round_up(length, width), lane):
         power = code.variable(apply("decay", row[j] - peak))
         code.store(row[j], power)
         code.assign(total, total + power)

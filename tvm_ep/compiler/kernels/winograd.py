@@ -163,7 +163,7 @@ class Winograd(Kernel):
         with code.loop(self.corner.extent) as corner:
             at = {self.tile: number, self.corner: corner}
             with code.when(substitute(self.wanted, at)):
-                for j in code.vectors(count):
+                for j in code.vectors(count, code.width_for(self.value, count)):
                     here, fast = at | {self.filter: first + j}, results[corner * tile.width + j]
                     result = code.variable(fast)
                     with code.when(code.across("max", ~(abs(result) < math.inf))):
