@@ -37,6 +37,7 @@ class Tensor:
         self.content: Array | None = None  # its elements as numbers or sizes, if small and known
         self.recipe: Recipe | None = None  # how to make it at load, if only weights go into it
         self.dequantised_from: tuple[Tensor, Tensor, Tensor] | None = None  # codes, scale, zero
+        self.reshaped_from: Tensor | None = None
         self.unrounded: Tensor | None = None  # the float32 result that this float16 one rounds
         self.is_weight = False  # whether it is made that way, and no step writes it
         if isinstance(self.size, int) and self.size > MOST_ELEMENTS:

@@ -144,6 +144,7 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     if tuple(shape) == x.shape:
         return x
     result = compute(shape, lambda *index: x[regroup(index, shape, x.shape)])
+    result.reshaped_from = x
     _note_inverse(lambda index: regroup(index, x.shape, shape))
     return derived(result, "reshape", x)
 

@@ -30,10 +30,10 @@ def convolve(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Te
         if w.shape[0] == groups and last.taps <= depthwise.MOST_TAPS:
             return depthwise.convolve(x, w, windows)
         return _by_channel(x, w, windows, groups)
-    if groups == 1 and (label := winograd.workload_of(w, windows)):
+    if label := winograd.workload_of(w, windows, groups):
         outputs = current().settings.knobs.get(label, {}).get("outputs")
-        if transforms := winograd.best_transforms(w, windows, outputs):
-            return winograd.convolve(x, w, windows, transforms, label)
+        if transforms := winograd.best_transforms(w, windows, groups, outputs):
+            return winograd.convolve(x, w, windows, groups, transforms, label)
         return _direct(x, w, windows, groups, label)
     is_short = bounds(w.shape[1])[1] < _SHORT_RUN
     if is_short and groups == 1 and last.taps > 1 and last.dilation == 1:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -21,7 +23,8 @@ if TYPE_CHECKING:
 MOST_TAPS = 32
 """Along the last axis, where they are unrolled."""
 
-_OUTPUTS = 8  # independent sums, which hides the latency of a multiply-add
+_SUMS = 8  # independent vectors, which hides the latency of a multiply-add
+_LINE = 16  # channels in a cache line
 _COST_OF_A_PASS = 16  # in multiply-adds
 
 
@@ -55,11 +58,16 @@ class Depthwise(Kernel):
 
     def emit(self, code: Code) -> None:
         window, channels, outputs = self.window, self.channel.extent, self.output.extent
-        reach = (_OUTPUTS - 1) * window.stride + (window.taps - 1) * window.dilation + 1
-        sums = code.scratch(self.pixel.element.dtype, _OUTPUTS * channels)
+        # A whole cache line of channels at once, unless its weights would not fit the registers.
+        width = (
+            _LINE if window.taps * _LINE // code.lanes < code.target.registers - 4 else code.lanes
+        )
+        length = _SUMS * code.lanes // width
+        reach = (length - 1) * window.stride + (window.taps - 1) * window.dilation + 1
+        sums = code.scratch(self.pixel.element.dtype, length * channels)
         table = code.scratch("int64", self.line_tap.extent * reach)
         start = start_of(code, self.pixel, self.present)
-        runs = code.shared([self.line.extent], ceildiv(outputs, _OUTPUTS))
+        runs = code.shared([self.line.extent], ceildiv(outputs, length))
         with (
             code.flushing_denormals(),
             runs as ((line,), first, count),
@@ -67,35 +75,34 @@ class Depthwise(Kernel):
         ):
             with code.loop(self.line_tap.extent) as tap:
                 for i in code.vectors(reach, code.lanes // 2):
-                    column = run * _OUTPUTS * window.stride + i
+                    column = run * length * window.stride + i
                     at = {self.line: line, self.line_tap: tap, self.column: column}
                     code.store(table[tap * reach + i], substitute(start, at))
-            lane = code.lane(channels, code.lanes)
-            for channel in code.masked_vectors(channels, lane):
-                totals = code.variables([const(0, sums.dtype)] * _OUTPUTS, lane)
+            for channel in code.vectors(channels, width):
+                totals = code.variables([const(0, sums.dtype)] * length, channel)
                 with code.loop(self.line_tap.extent) as tap:
                     self._add_line(code, totals, table + tap * reach, tap, channel)
                 for i, total in enumerate(totals):
                     code.store(sums[i * channels + channel], total)
-            with code.loop(minimum(_OUTPUTS, outputs - run * _OUTPUTS)) as i:
+            with code.loop(minimum(length, outputs - run * length)) as i:
                 for channel in code.vectors(channels, code.width_for(self.value, channels)):
-                    at = {self.line: line, self.output: run * _OUTPUTS + i, self.channel: channel}
+                    at = {self.line: line, self.output: run * length + i, self.channel: channel}
                     finish(code, self, at, sums[i * channels + channel])
 
     def _add_line(
         self, code: Code, totals: Sequence[Expr], table: Pointer, line_tap: Size, channel: Size
     ) -> None:
-        window, weights = self.window, self.weights.element.args[0]
-        pixels: dict[int, Expr] = {}
-        for tap in range(window.taps):
-            place = (line_tap * window.taps + tap) * self.channel.extent + channel
-            weight = code.variable(weights[place])
-            for i, total in enumerate(totals):
-                column = i * window.stride + tap * window.dilation
-                if column not in pixels:
-                    row = Pointer(code.integer(table[column]), total.dtype)
-                    pixels[column] = code.variable(row[channel])
-                code.assign(total, fma(pixels[column], weight, total))
+        window, packed = self.window, self.weights.element.args[0]
+        taps = range(window.taps)
+        places = ((line_tap * window.taps + tap) * self.channel.extent + channel for tap in taps)
+        weights = code.variables([packed[place] for place in places])
+        uses = collections.defaultdict(list)
+        for (i, total), tap in itertools.product(enumerate(totals), taps):
+            uses[i * window.stride + tap * window.dilation].append((total, weights[tap]))
+        for column in sorted(uses):
+            pixel = code.variable(Pointer(code.integer(table[column]), totals[0].dtype)[channel])
+            for total, weight in uses[column]:
+                code.assign(total, fma(pixel, weight, total))
 
 
 def convolve(x: Tensor, w: Tensor, windows: Sequence[Window]) -> Tensor:
@@ -103,7 +110,7 @@ def convolve(x: Tensor, w: Tensor, windows: Sequence[Window]) -> Tensor:
     channels, lines = x.shape[1], (x.shape[0], *(each.outputs for each in others))
     kernel = [each.taps for each in others]
     # The last run of a line may read beyond it.
-    columns = x.shape[-1] + last.before + last.after + _OUTPUTS * last.stride
+    columns = x.shape[-1] + last.before + last.after + _SUMS * last.stride
     extents = product(lines), last.outputs, channels, product(kernel), columns
     line, output, channel, line_tap, column = map(Axis, extents)
     image, *outputs = unravel(line, lines)

@@ -1,20 +1,21 @@
 """Convolution with fewer multiplies: tiles are transformed, multiplied pointwise, and turned back.
 
-A tile mixes its pixels, so a NaN or an infinity would spread through it. Results that are not
-finite are therefore computed again, directly.
+A tile mixes its pixels, so a NaN or an infinity would spread through it. A tile whose results are
+not finite is therefore computed again, directly.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tvm_ep.compiler.ir.expr import Expr, Pointer, guarded, hole, inside, reduce
+from tvm_ep.compiler.ir.expr import Expr, Pointer, address_of, const, guarded, hole, inside, reduce
 from tvm_ep.compiler.ir.graph import Tensor, current, weight
 from tvm_ep.compiler.ir.kernel import Kernel, Row, describe
 from tvm_ep.compiler.ir.sizes import (
@@ -48,16 +49,17 @@ _WORTHWHILE = 0.9
 
 @dataclass(frozen=True)
 class Winograd(Kernel):
+    group: Axis
     tile: Axis
     corner: Axis  # an output's place in its tile
     point: Axis  # an input's
-    channel: Axis
+    channel: Axis  # of the group, as is the filter
     filter: Axis
     transforms: tuple[Transform, ...]
     pixel: Row
     present: Expr
     wanted: Expr
-    weights: Row  # [point and channel, filter], transformed; then its panels
+    weights: Row  # [group, point and channel, filter], transformed; then its panels
     direct: Expr
     label: str
     register_tile: Tile | None = None
@@ -69,7 +71,7 @@ class Winograd(Kernel):
 
     @property
     def nest(self) -> tuple[Axis, ...]:
-        return self.tile, self.corner, self.filter
+        return self.tile, self.corner, self.group, self.filter
 
     @property
     def _points(self) -> int:
@@ -77,7 +79,8 @@ class Winograd(Kernel):
 
     @property
     def work(self) -> Size:
-        return product(a.extent for a in (self.tile, self.point, self.channel, self.filter))
+        axes = self.group, self.tile, self.point, self.channel, self.filter
+        return product(axis.extent for axis in axes)
 
     @property
     def flops(self) -> Size:
@@ -91,7 +94,7 @@ class Winograd(Kernel):
         tile = Tile.choose(target, "float32", self.filter.extent, knobs.get("vectors"))
         return dataclasses.replace(
             self,
-            weights=Row(tile.pack(self.weights.element.args[0])[0, 0, 0]),
+            weights=Row(tile.pack(self.weights.element.args[0])[self.group, 0, 0, 0]),
             register_tile=tile,
             tile_block=knobs.get("tile_block", _TILE_BLOCK),
         )
@@ -108,13 +111,11 @@ class Winograd(Kernel):
         table = code.scratch("int64", block)
         point_at_rows(code, table, inputs, pitch, block)
         pixels = Pixels.declare(code, self.pixel, self.present, self.point)
-        weights = self.weights.element.args[0].address
-        with (
-            code.flushing_denormals(),
-            shared_blocks(code, tile, 1, self.tile.extent, block, filters) as run,
-        ):
+        blocks = shared_blocks(code, tile, self.group.extent, self.tile.extent, block, filters)
+        with code.flushing_denormals(), blocks as run:
+            weights = substitute(address_of(self.weights.element), {self.group: run.batch})
             with code.loop(run.rows) as i:
-                pixels.point(code, {self.tile: run.first + i})
+                pixels.point(code, {self.group: run.batch, self.tile: run.first + i})
                 for channel in code.vectors(channels):
                     values = [pixels.row(code, point)[channel] for point in range(points)]
                     for number, value in enumerate(self._along_axes(code, values, inputs=True)):
@@ -137,8 +138,14 @@ class Winograd(Kernel):
                         coming=(*Span(start + size, size).halves(), next_inputs),
                     )
                 with code.loop(run.rows) as i:
-                    self._turn_back(code, tile, products + i * points * tile.width, results)
-                    self._finish(code, tile, results, run.first + i, panel)
+                    index = {self.group: run.batch, self.tile: run.first + i}
+                    corners = functools.partial(self._corners, code, tile, index, panel)
+                    own = products + i * points * tile.width
+                    with code.when(self._turn_back(code, tile, own, results)):
+                        for at, place in corners(code.lanes):
+                            code.store(results[place], substitute(self.direct, at))
+                    for at, place in corners(code.width_for(self.value, tile.width)):
+                        finish(code, self, at, results[place])
 
     def _along_axes(self, code: Code, values: Sequence[Expr], inputs: bool) -> list[Expr]:
         grid = np.empty(len(values), object)
@@ -152,34 +159,44 @@ class Winograd(Kernel):
             grid = np.array(lines, object).reshape(*grid.shape[1:], -1)
         return list(grid.flat)
 
-    def _turn_back(self, code: Code, tile: Tile, products: Pointer, results: Pointer) -> None:
-        for j in code.vectors(tile.width):
+    def _turn_back(self, code: Code, tile: Tile, products: Pointer, results: Pointer) -> Expr:
+        """Returns whether some result may not be finite."""
+        lane = code.lane(tile.lanes, tile.lanes)
+        total = code.variable(const(0, results.dtype), lane)
+        for j in code.masked_vectors(tile.width, lane):
             values = [products[point * tile.width + j] for point in range(self._points)]
-            for corner, value in enumerate(self._along_axes(code, values, inputs=False)):
+            outputs = self._along_axes(code, values, inputs=False)
+            for corner, value in enumerate(outputs):
                 code.store(results[corner * tile.width + j], value)
+            code.assign(total, total + sum(outputs[1:], outputs[0]))
+        return ~(abs(code.across("add", total)) < math.inf)
 
-    def _finish(self, code: Code, tile: Tile, results: Pointer, number: Size, panel: Size) -> None:
+    def _corners(
+        self, code: Code, tile: Tile, index: dict[Axis, Size], panel: Size, width: int
+    ) -> Iterator[tuple[dict[Axis, Size], Size]]:
+        """Each vector of a tile's outputs: its index, and its place among the results."""
         first, count = panel_columns(tile, self.filter.extent, panel)
         with code.loop(self.corner.extent) as corner:
-            at = {self.tile: number, self.corner: corner}
+            at = index | {self.corner: corner}
             with code.when(substitute(self.wanted, at)):
-                for j in code.vectors(count, code.width_for(self.value, count)):
-                    here, fast = at | {self.filter: first + j}, results[corner * tile.width + j]
-                    result = code.variable(fast)
-                    with code.when(code.across("max", ~(abs(result) < math.inf))):
-                        code.assign(result, substitute(self.direct, here))
-                    finish(code, self, here, result)
+                for j in code.vectors(count, width):
+                    yield at | {self.filter: first + j}, corner * tile.width + j
 
 
-def workload_of(w: Tensor, windows: Sequence[Window]) -> str:
+def _group_size(w: Tensor, groups: int) -> tuple[int, int]:
+    """Its filters and channels."""
+    return w.static_shape[0] // groups, w.static_shape[1]
+
+
+def workload_of(w: Tensor, windows: Sequence[Window], groups: int) -> str:
     """The key of a convolution that can be transformed, or ""."""
-    if w.recipe is None or w.dtype != "float32" or min(w.recipe.shape[:2]) < _FEWEST_CHANNELS:
+    if not w.recipe or w.dtype != "float32" or min(_group_size(w, groups)) < _FEWEST_CHANNELS:
         return ""
     if any(each.stride > 1 for each in windows) or not _transforms(windows, 2):
         return ""
     geometry: dict[str, Size] = {f"taps{axis}": each.taps for axis, each in enumerate(windows)}
     geometry |= {f"size{axis}": each.outputs for axis, each in enumerate(windows)}
-    return describe("winograd", w.dtype, n=w.shape[0], k=w.shape[1], **geometry)
+    return describe("winograd", w.dtype, groups=groups, n=w.shape[0], k=w.shape[1], **geometry)
 
 
 def _transforms(windows: Sequence[Window], outputs: int) -> tuple[Transform, ...]:
@@ -192,13 +209,13 @@ def _transforms(windows: Sequence[Window], outputs: int) -> tuple[Transform, ...
 
 
 def best_transforms(
-    w: Tensor, windows: Sequence[Window], outputs: int | None
+    w: Tensor, windows: Sequence[Window], groups: int, outputs: int | None
 ) -> tuple[Transform, ...]:
     """Those that the knob asks for, or else the cheapest. None where direct is best."""
-    assert w.recipe is not None
-    filters, channels = -(-w.recipe.shape[0] // 8) * 8, w.recipe.shape[1]
+    filters, channels = _group_size(w, groups)
+    filters = -(-filters // 8) * 8
     # Networks halve an image as they double its channels.
-    guess = 128 if len(windows) == 1 else min(max(3584 // channels, 7), 56)
+    guess = 128 if len(windows) == 1 else min(max(3584 // (groups * channels), 7), 56)
     extents = [each.outputs if isinstance(each.outputs, int) else guess for each in windows]
 
     def cost(transforms: Sequence[Transform]) -> float:
@@ -216,15 +233,22 @@ def best_transforms(
 
 
 def convolve(
-    x: Tensor, w: Tensor, windows: Sequence[Window], transforms: Sequence[Transform], label: str
+    x: Tensor,
+    w: Tensor,
+    windows: Sequence[Window],
+    groups: int,
+    transforms: Sequence[Transform],
+    label: str,
 ) -> Tensor:
     """A dilated convolution is several interleaved plain ones, so its tiles are spread out."""
-    filters, channels, *kernel = w.shape
+    (filters, channels), kernel = _group_size(w, groups), w.shape[2:]
     pairs = list(zip(windows, transforms, strict=True))
     grid = [n for v, t in pairs for n in (ceildiv(v.outputs, t.outputs * v.dilation), v.dilation)]
     inner, outer = [t.outputs for t in transforms], [t.size for t in transforms]
     extents = x.shape[0] * product(grid), product(inner), product(outer), channels, filters
     tile, corner, point, channel, filter_ = map(Axis, extents)
+    group = Axis(groups)
+    own_filter = group * filters + filter_
     image, *place = unravel(tile, (x.shape[0], *grid))
     blocks = zip(pairs, place[::2], place[1::2], strict=True)
     origins = [block * t.outputs * v.dilation + phase for (v, t), block, phase in blocks]
@@ -236,24 +260,25 @@ def convolve(
     def term(tap: Size, c: Size) -> Expr:
         taps = unravel(tap, kernel)
         source = sources(windows, outputs, taps)
-        pixel = guarded(inside(source, x.shape[2:]), x[(image, c, *source)], 0)
-        return pixel * by_tap[(*taps, c, filter_)]
+        pixel = guarded(inside(source, x.shape[2:]), x[(image, group * channels + c, *source)], 0)
+        return pixel * by_tap[(*taps, c, own_filter)]
 
-    y = Tensor((x.shape[0], filters, *(each.outputs for each in windows)), x.dtype)
+    y = Tensor((x.shape[0], w.shape[0], *(each.outputs for each in windows)), x.dtype)
     current().add(
         Winograd(
-            store=y[(image, filter_, *outputs)],
+            store=y[(image, own_filter, *outputs)],
             value=hole(y.dtype),
+            group=group,
             tile=tile,
             corner=corner,
             point=point,
             channel=channel,
             filter=filter_,
             transforms=tuple(transforms),
-            pixel=Row(x[(image, channel, *at)], channel),
+            pixel=Row(x[(image, group * channels + channel, *at)], channel),
             present=inside(at, x.shape[2:]),
             wanted=inside(outputs, y.shape[2:]),
-            weights=Row(_transformed(by_tap, transforms)[0, 0]),
+            weights=Row(_transformed(by_tap, transforms, groups)[group, 0, 0]),
             direct=reduce("add", (product(kernel), channels), term),
             label=label,
         )
@@ -261,8 +286,8 @@ def convolve(
     return y
 
 
-def _transformed(by_tap: Tensor, transforms: Sequence[Transform]) -> Tensor:
-    """[tap..., channel, filter] as [point and channel, filter]."""
+def _transformed(by_tap: Tensor, transforms: Sequence[Transform], groups: int) -> Tensor:
+    """[tap..., channel, filter] as [group, point and channel, filter]."""
     for each in transforms:
         assert by_tap.recipe is not None
         if each.size > 1:
@@ -274,4 +299,5 @@ def _transformed(by_tap: Tensor, transforms: Sequence[Transform]) -> Tensor:
                 Recipe("transform", shape, by_tap.dtype, (by_tap.recipe,), tuple(matrix))
             )
         by_tap = move_axis(by_tap, 0, len(transforms) - 1)
-    return reshape(by_tap, (product(by_tap.shape[:-1]), by_tap.shape[-1]))
+    *depth, filters = by_tap.shape
+    return move_axis(reshape(by_tap, (product(depth), groups, filters // groups)), 1, 0)

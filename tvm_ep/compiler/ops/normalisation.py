@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tvm_ep.compiler.ir.expr import Expr, apply, fma, guarded, inside, reduce, where
 from tvm_ep.compiler.ir.graph import Tensor, sizes
-from tvm_ep.compiler.ir.sizes import Size, product
+from tvm_ep.compiler.ir.sizes import Size, maximum, product
 from tvm_ep.compiler.ir.tensors import (
     arithmetic,
     at_load,
@@ -12,6 +12,7 @@ from tvm_ep.compiler.ir.tensors import (
     compute,
     derived,
     filled,
+    pad_end,
     pointwise,
     reduced,
     replaced,
@@ -90,12 +91,44 @@ def batch_normalization(
     return _affine(arithmetic("sub", x, centre), at_load(arithmetic("div", scale, spread)), bias)
 
 
+def _by_groups(x: Tensor, members: Size, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+    """Each channel is summed alone first, which suits either layout. Scale and bias are its own."""
+    image = range(2, x.rank)
+    count = maximum(members * product(x.shape[2:]), 1)
+
+    def group_mean(sums: Tensor, index: Sequence[Size]) -> Expr:
+        first = index[1] // members * members
+        return reduce("add", [members], lambda i: sums[replaced(index, 1, first + i)]) / count
+
+    sums = reduced("add", x, image)
+    deviation = arithmetic("sub", x, compute(sums.shape, lambda *i: group_mean(sums, i)))
+    squares = reduced("add", deviation, image, _square)
+    factor = compute(sums.shape, lambda *i: 1.0 / apply("sqrt", group_mean(squares, i) + epsilon))
+    return _affine(
+        deviation, arithmetic("mul", factor, per_channel(scale, x)), per_channel(bias, x)
+    )
+
+
+def _repeated(values: Tensor, groups: Size, members: Size) -> Tensor:
+    """A value for each group, as one for each channel."""
+    expect_shape(values, (groups,), "a per-group operand")
+    zeros = pad_end(reshape(filled(0, values.dtype), (1,)), (members,))
+    spread = arithmetic("add", reshape(values, (groups, 1)), zeros)
+    return at_load(reshape(spread, (spread.size,)))
+
+
 @lowers("InstanceNormalization")
 def instance_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
 ) -> Tensor:
-    y = _standardise(x, range(2, x.rank), epsilon)[0]
-    return _affine(y, per_channel(scale, x), per_channel(bias, x))
+    image, groups = x.reshaped_from, x.shape[1]
+    if image and image.rank > 2 and image.shape[0] == x.shape[0] and isinstance(groups, int):
+        members = image.shape[1] // max(groups, 1)
+        if isinstance(members, int) and 0 < members * groups == image.shape[1]:
+            # This is how PyTorch spells a group normalisation.
+            scale, bias = (_repeated(each, groups, members) for each in (scale, bias))
+            return reshape(_by_groups(image, members, scale, bias, epsilon), x.shape)
+    return _by_groups(x, 1, scale, bias, epsilon)
 
 
 @lowers("GroupNormalization")
@@ -109,12 +142,11 @@ def group_normalization(
     stash_type: int = 1,
     opset: int,
 ) -> Tensor:
-    batch, channels, *image = x.shape
-    sizes().same(channels // num_groups * num_groups, channels, "the channels and whole groups")
-    groups = reshape(x, (batch, num_groups, channels // num_groups, *image))
-    y = _standardise(groups, range(2, groups.rank), epsilon)[0]
-    y = reshape(y, x.shape) if opset >= 21 else y  # before, scale and bias were by group
-    return reshape(_affine(y, per_channel(scale, y), per_channel(bias, y)), x.shape)
+    members = x.shape[1] // num_groups
+    sizes().same(members * num_groups, x.shape[1], "the channels and whole groups")
+    if opset < 21:
+        scale, bias = (_repeated(each, num_groups, members) for each in (scale, bias))
+    return _by_groups(x, members, scale, bias, epsilon)
 
 
 @lowers("MeanVarianceNormalization")
