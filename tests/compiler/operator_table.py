@@ -16,7 +16,8 @@ PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 _MARK = "<!-- Generated from here on, by `python -m tests.compiler.operator_table`. -->"
 _LISTED_OPSET = 23  # the newest that every supported version of onnx knows
 _TYPE_SETS = {ANY: "any", NUMBERS: "numbers", FLOATS: "floats", INTEGERS: "integers"}
-_INPUTS = "float[n, 32, h, w] x, float[4] floats, int64[1] number, bool flag, uint8[1, 1, 2, 2] u"
+_INPUTS = """float[n, 32, h, w] x, double[n, n] wide, float[4] floats, int64[1] number, bool flag,
+    uint8[1, 1, 2, 2] u"""
 _WEIGHTS = {
     "kernel": np.ones((32, 1, 3, 3), "float32"),
     "odd": np.float32([1, 1, 0.7, 0.7]),
@@ -35,6 +36,8 @@ _REFUSALS = {
     "Cubic `GridSample`": 'GridSample<mode="cubic">(x, x)',
     "`TopK` with a large or unknown k": "TopK(x, number)",
     "Depthwise `ConvTranspose` of 16 channels or more": "ConvTranspose<group=32>(x, kernel)",
+    "`Exp` and `Tanh` of large float64 tensors": "Tanh(wide)",
+    "`Mod` of large float tensors": "Mod<fmod=1>(x, x)",
     "`auto_pad` with dilation": 'Conv<auto_pad="SAME_UPPER", dilations=[2, 2]>(x, kernel)',
     "`Dropout` that may be training": 'Dropout(x, "", flag)',
     "`BatchNormalization` in training": "BatchNormalization<training_mode=1>(x)",
@@ -59,8 +62,8 @@ def _supported():
 
 def _reason(node):
     (verdict,) = analyse(parse(f"g ({_INPUTS}) => (y) {{ y = {node} }}", **_WEIGHTS)).verdicts
-    assert verdict.reason, f"{node} no longer falls back"
-    return verdict.reason
+    assert verdict.reason or verdict.slowness, f"{node} no longer falls back"
+    return verdict.reason or verdict.slowness
 
 
 def _missing():

@@ -24,6 +24,7 @@ class Verdict:
     # The tensors whose values shape it. They must be ready before its partition starts.
     after: frozenset[str] = frozenset()
     trivial: bool = False  # it only moves data or computes sizes
+    slowness: str = ""  # why ORT would be much faster at it
 
 
 class Analysis:
@@ -65,6 +66,7 @@ class Analysis:
     def _judge(self, node: onnx.NodeProto) -> Verdict:
         consulted, origins = self._graph.sizes.consulted, self._lowering.origins
         consulted.clear()
+        self._graph.slowness = ""
         try:
             self._lowering.lower(node, self._scope)
             self._check_types(node)
@@ -79,7 +81,8 @@ class Analysis:
             after = frozenset(origins[symbol] for symbol in consulted if symbol in origins)
             results = [self._scope[name] for name in node.output if name]
             is_sizes = all(isinstance(t, Tensor) and t.content is not None for t in results)
-            return Verdict(None, after, is_sizes or operator_for(node).is_trivial)
+            is_trivial = is_sizes or operator_for(node).is_trivial
+            return Verdict(None, after, is_trivial, self._graph.slowness)
         for name in node.output:
             self._scope.pop(name, None)
         for name, kind in infer_results(node, self.describe, self._opsets).items():

@@ -48,7 +48,10 @@ def decide(offer: Graph, exclude: Sequence[str], *, is_model: bool, greedy: bool
     graph = offer.model.graph
     analysis = analyse(offer.model, exclude)
     verdicts = analysis.verdicts
-    reasons = [offer.obstacles.get(i) or verdict.reason or "" for i, verdict in enumerate(verdicts)]
+    reasons = [
+        offer.obstacles.get(index) or verdict.reason or ("" if greedy else verdict.slowness)
+        for index, verdict in enumerate(verdicts)
+    ]
     reads = [set(operands(node)) for node in graph.node]
 
     groups, boundary = [], set()

@@ -67,6 +67,10 @@ def _transform(recipe: Recipe, array: Array) -> Array:
     return np.tensordot(matrix, array, 1)
 
 
+def _magnitude(recipe: Recipe, array: Array) -> Array:
+    return np.array(max(-int(array.min(initial=0)), int(array.max(initial=0))))
+
+
 _MAKE: dict[str, Callable[..., Array]] = {
     "literal": lambda recipe: np.array(recipe.argument, recipe.dtype).reshape(recipe.shape),
     "reshape": lambda recipe, array: array.reshape(recipe.shape),
@@ -77,7 +81,7 @@ _MAKE: dict[str, Callable[..., Array]] = {
         _corner(recipe.shape)
     ],
     "sum": lambda recipe, array: array.sum(recipe.argument, recipe.dtype).reshape(recipe.shape),
-    "magnitude": lambda recipe, array: max(-int(array.min(initial=0)), int(array.max(initial=0))),
+    "magnitude": _magnitude,
     "cast": lambda recipe, array: array,
     "add": lambda recipe, left, right: left + right,
     "sub": lambda recipe, left, right: left - right,

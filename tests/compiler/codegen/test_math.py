@@ -20,6 +20,9 @@ FUNCTIONS = {
     "Sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 3e-7, 1e-30),
     "Softplus": (lambda x: np.logaddexp(x, 0), 4e-7, 1e-30),
     "Elu": (lambda x: np.where(x < 0, np.expm1(x), x), 3e-7, _SMALLEST),
+    "Atan": (np.arctan, 3e-7, _SMALLEST),
+    "Asin": (np.arcsin, 3e-7, _SMALLEST),
+    "Acos": (np.arccos, 3e-7, _SMALLEST),
     "Sin": (np.sin, 3e-7, 1e-3),
     "Cos": (np.cos, 3e-7, 1e-3),
 }

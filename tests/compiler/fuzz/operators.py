@@ -611,8 +611,8 @@ def quantise_and_back(s, x):
         shape, block = x.shape, s.integer(2, 4)
         shape[axis] = -(-shape[axis] // block)
     operands = s.operand(shape, "float32", 0.005, 0.1), s.sometimes(s.operand(shape, dtype), 0.8)
-    codes = s.add("QuantizeLinear", x, *operands, axis=axis, block_size=block)
-    return s.add("DequantizeLinear", codes, *operands, axis=axis, block_size=block)
+    coded = s.add("QuantizeLinear", x, *operands, axis=axis, block_size=block)
+    return s.add("DequantizeLinear", coded, *operands, axis=axis, block_size=block)
 
 
 @generates("quantised", FLOAT, smooth=False)
@@ -620,11 +620,16 @@ def dynamic_quantise(s, x):
     return s.add("DynamicQuantizeLinear", x, outputs=3)[0]
 
 
+def codes(s, shape):
+    """Without VNNI, ORT saturates on int8 weights past 64."""
+    return s.operand(shape, "int8", -64, 64) if s.chance() else s.operand(shape, "uint8")
+
+
 @generates("quantised", BYTES, smooth=False)
 def quantised_mat_mul(s, x):
     if not all(array.size for array in x.arrays):
         raise RejectedError("ORT leaves a sum of no terms uninitialised")
-    w = s.operand(right_operand_shape(s, x), s.pick(*BYTES))
+    w = codes(s, right_operand_shape(s, x))
     by_column = w.shape[-1:] if w.rank == 2 and s.chance() else []
     x_zero, w_zero = s.operand((), x.dtype), s.operand(by_column, w.dtype)
     if s.chance(0.3):
@@ -639,7 +644,7 @@ def quantised_mat_mul(s, x):
 def quantised_conv(s, x):
     attributes, (groups, channels, each) = window(s, x.rank - 2), filters(s, x)
     attributes["group"], count = groups, groups * each
-    w = s.operand([count, channels, *attributes["kernel_shape"]], s.pick(*BYTES))
+    w = codes(s, [count, channels, *attributes["kernel_shape"]])
     x_zero, w_zero = s.operand((), x.dtype), s.operand((), w.dtype)
     if s.chance(0.3):
         return s.add("ConvInteger", x, w, s.sometimes(x_zero), s.sometimes(w_zero), **attributes)

@@ -74,3 +74,8 @@ def test_float16_accumulates_in_float32(op_type, operands, expected):
 def test_a_reduction_that_is_used_many_times_is_compiled_once():
     """The polynomials of exp and log read their argument a dozen times."""
     check_node("ReduceLogSumExp", random(1, 6, 33), [1], keepdims=0)
+
+
+def test_a_row_of_equal_large_values_is_normalised_to_zero():
+    x = np.repeat(random(5, 1) * 1e4, 25, axis=1)
+    check_node("LayerNormalization", x, Weight(random(25)), exact=True)

@@ -16,7 +16,7 @@ from tvm_ep.compiler.codegen.math import POLYNOMIALS
 from tvm_ep.compiler.codegen.operations import OPERATIONS, Tir, constant
 from tvm_ep.compiler.codegen.values import Lane, Values, lane_of, width_of
 from tvm_ep.compiler.ir import sizes
-from tvm_ep.compiler.ir.axes import by_falling_stride, is_dense_along, merge_axes
+from tvm_ep.compiler.ir.axes import by_falling_stride, is_dense_along, merge_axes, split_axes
 from tvm_ep.compiler.ir.expr import (
     TRUE,
     Expr,
@@ -276,6 +276,7 @@ class Code(Values):
     def reduce(self, value: Expr) -> Tir:
         kind, body, *axes = value.args
         self.hoist(body, only_reductions=True)
+        body, axes = split_axes(body, axes)
         body, axes = merge_axes(body, by_falling_stride(body, axes))
         outer_lane, last = lane_of(value), axes[-1]
         along = outer_lane is None and is_dense_along(body, last)

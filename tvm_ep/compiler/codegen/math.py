@@ -37,6 +37,17 @@ _LOG1P = (
     0.0873483579,
 )
 _SIN = (1.0, -0.166666595, 0.00833306603, -0.000198095863, 2.6057419e-06)
+_ATAN = (
+    1.0,
+    -0.333331527,
+    0.199937728,
+    -0.142110552,
+    0.106660043,
+    -0.075522136,
+    0.0432118528,
+    -0.0163679232,
+    0.00292069104,
+)
 _TANH_LIMIT = 9.5
 _TANH_ABOVE = (1.0, 0.133512674, 0.00346022389, 2.00279324e-05, 1.25545831e-08)
 _TANH_BELOW = (1.0, 0.466845818, 0.0257424794, 0.000322781262, 7.44778956e-07)
@@ -129,6 +140,31 @@ def log1p(x: Expr) -> Expr:
     return log(total) + where(total < 2.0**24, (x - (total - 1.0)) / total, 0.0)
 
 
+def _angle(rise: Expr, run: Expr) -> Expr:
+    """Of two lengths that are not negative."""
+    is_steep = rise > run
+    slope = where(is_steep, run, rise) / where(is_steep, rise, run)
+    angle = slope * _polynomial(slope * slope, _ATAN)
+    return where(is_steep, math.pi / 2 - angle, angle)
+
+
+def _other_side(x: Expr) -> Expr:
+    return apply("sqrt", (1.0 - x) * (1.0 + x))
+
+
+def atan(x: Expr) -> Expr:
+    return apply("copysign", _angle(abs(x), const(1, x.dtype)), x)
+
+
+def asin(x: Expr) -> Expr:
+    return apply("copysign", _angle(abs(x), _other_side(x)), x)
+
+
+def acos(x: Expr) -> Expr:
+    angle = _angle(_other_side(x), abs(x))
+    return where(x < 0.0, math.pi - angle, angle)
+
+
 def _wave(name: str, phase: float) -> Callable[[Expr], Expr]:
     def wave(x: Expr) -> Expr:
         wide = x.astype("float64")
@@ -142,7 +178,9 @@ def _wave(name: str, phase: float) -> Callable[[Expr], Expr]:
 
 
 POLYNOMIALS: dict[str, Callable[[Expr], Expr]] = {
-    **{f.__name__: f for f in (exp, decay, expm1, sigmoid, tanh, erf, log, log1p)},
+    **{
+        f.__name__: f for f in (exp, decay, expm1, sigmoid, tanh, erf, log, log1p, atan, asin, acos)
+    },
     "sin": _wave("sin", 0.0),
     "cos": _wave("cos", 0.5),
 }

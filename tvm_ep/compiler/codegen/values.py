@@ -35,6 +35,18 @@ def width_of(*values: Any) -> int:
     return lane.width if lane else 1
 
 
+def _in_every_lane(condition: Expr, lane: Lane) -> Expr | None:
+    """A scalar condition for that, if checking the first lane and the last is enough."""
+    if lane not in condition.axes:
+        return condition
+    if condition.op == "and":
+        a, b = (_in_every_lane(part, lane) for part in condition.args)
+        return a and b and a & b
+    if condition.op != "negative" or not isinstance(step := stride(condition.args[0], lane), int):
+        return None
+    return substitute(condition, {lane: lane.width - 1 if step > 0 else 0})
+
+
 class Values:
     def __init__(self, function: Function, target: Target) -> None:
         self.function, self.target = function, target
@@ -152,23 +164,35 @@ class Values:
     def _guarded(self, value: Expr) -> Tir:
         condition, then, otherwise = value.args
         lane, lanes = lane_of(condition), width_of(value)
-        result, flag = self.function.variable(value.dtype, lanes), self.value(condition)
+        result = self.function.variable(value.dtype, lanes)
         if lane is None:
-            with self.function.when(flag):
+            with self.function.when(self.value(condition)):
                 self.function.assign(result, self.value(then, lanes))
             with self.function.otherwise():
                 self.function.assign(result, self.value(otherwise, lanes))
             return result
-        self.function.assign(result, constant(0, value.dtype, lanes))
+        everywhere = _in_every_lane(condition, lane)
+        if everywhere is None or any(getattr(term, "op", "") == "guarded" for term in walk(then)):
+            self._assign_masked(result, value, lane)
+            return result
+        with self.function.when(self.value(everywhere)):  # as it is, away from the borders
+            self.function.assign(result, self.value(then, lanes))
+        with self.function.otherwise():
+            self._assign_masked(result, value, lane)
+        return result
+
+    def _assign_masked(self, result: Tir, value: Expr, lane: Lane) -> None:
+        condition, then, otherwise = value.args
+        flag = self.value(condition)
+        self.function.assign(result, constant(0, value.dtype, lane.width))
         for mask, side in ((flag, then), (tirx.Not(flag), otherwise)):
             # With some lane active, the tensors that this side reads are not empty.
-            is_taken = operations.intrinsic(
-                "vector.reduce.or", "bool", self._within_mask(lane, mask)
-            )
+            active = self._within_mask(lane, mask)
+            is_taken = operations.intrinsic("vector.reduce.or", "bool", active)
             skip = contextlib.nullcontext() if side.op == "const" else self.function.when(is_taken)
             with skip, self.masked(lane, mask):
-                self.function.assign(result, tirx.Select(mask, self.value(side, lanes), result))
-        return result
+                chosen = tirx.Select(mask, self.value(side, lane.width), result)
+                self.function.assign(result, chosen)
 
     def _buffer(self, pointer: Pointer) -> Tir:
         if (buffer := self.function.recall(pointer)) is None:

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from tvm_ep.compiler.ir.expr import Expr
-from tvm_ep.compiler.ir.sizes import Axis, Call, stride, typical
+from tvm_ep.compiler.ir.sizes import Axis, Call, axes_of, stride, typical
 from tvm_ep.compiler.ir.term import substitute, walk
 
 T = TypeVar("T")
+
+_SHORTEST_RUN = 8
 
 
 def reads(value: Any) -> list[Expr]:
@@ -25,6 +27,23 @@ def by_falling_stride(value: Any, axes: Sequence[Axis]) -> list[Axis]:
         return max((abs(typical(step)) for step in steps if step is not None), default=0)
 
     return sorted(axes, key=widest, reverse=True)
+
+
+def split_axes(value: T, axes: Sequence[Axis]) -> tuple[T, list[Axis]]:
+    """Makes two axes of the last, if it is divided into long runs, whose reads may be dense."""
+    last = axes[-1] if axes else None
+    for term in walk(value):
+        if last and isinstance(term, Call) and term.name == "floordiv" and term.args[0] is last:
+            length = term.args[1]
+            if (
+                last.extent % length == 0
+                and typical(length) >= _SHORTEST_RUN
+                and not axes_of(length)
+            ):
+                outer, inner = Axis(last.extent // length), Axis(length)
+                value = substitute(value, {last: outer * length + inner})
+                return split_axes(value, [*axes[:-1], outer, inner])
+    return value, list(axes)
 
 
 def merge_axes(value: T, axes: Sequence[Axis]) -> tuple[T, list[Axis]]:

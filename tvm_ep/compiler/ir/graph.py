@@ -125,6 +125,7 @@ class Graph:
     # What a new step is attributed to.
     nodes: tuple[str, ...] = ()
     branch: Branch = ()
+    slowness: str = ""  # why ORT would be much faster at the node that was lowered last
 
     def add(self, kernel: Kernel) -> None:
         self.steps.append(Step(kernel, self.nodes, self.branch))

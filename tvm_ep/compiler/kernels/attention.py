@@ -30,7 +30,7 @@ from tvm_ep.compiler.ir.term import substitute
 from tvm_ep.compiler.kernels.microkernel import Tile, point_at_rows
 from tvm_ep.compiler.kernels.pieces import finish
 from tvm_ep.compiler.kernels.softmax import COST_OF_A_SCORE, exponentiate, store_scores
-from tvm_ep.compiler.kernels.transposing import WORDS, transpose_strip
+from tvm_ep.compiler.kernels.transposing import can_transpose, transpose_strip
 from tvm_ep.compiler.target import Target
 
 if TYPE_CHECKING:
@@ -163,7 +163,7 @@ def _pack(code: Code, tile: Tile, panels: Pointer, element: Expr, step: Axis, co
         def place(i: Size, j: Size) -> Expr:
             return panels[(panel * step.extent + i) * tile.width + j]
 
-        if is_transposed and element.dtype in WORDS:
+        if is_transposed and can_transpose(element):
             i, j = Axis(step.extent), Axis(tile.width)
             position = minimum(panel * tile.width + j, column.extent - 1)
             with code.loop(ceildiv(step.extent, code.lanes)) as strip:

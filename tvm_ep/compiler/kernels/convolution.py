@@ -1,5 +1,7 @@
 """Convolutions, each as the kernel that suits it. All of them work with the channels last."""
 
+import itertools
+import operator
 from collections.abc import Sequence
 
 from tvm_ep.compiler.ir.expr import TRUE, Expr, below, guarded, hole, inside, reduce
@@ -11,6 +13,7 @@ from tvm_ep.compiler.ir.tensors import (
     in_row_major,
     move_axis,
     pad_end,
+    replaced,
     reshape,
     transpose,
     window,
@@ -18,7 +21,7 @@ from tvm_ep.compiler.ir.tensors import (
 from tvm_ep.compiler.ir.windows import Window, sources
 from tvm_ep.compiler.kernels import depthwise, winograd
 from tvm_ep.compiler.kernels.gemm import Gemm
-from tvm_ep.compiler.kernels.matmul import kernel_for, matmul
+from tvm_ep.compiler.kernels.matmul import kernel_for
 
 _SHORT_RUN = 16  # channels: with fewer, a tap is not worth a pointer of its own
 
@@ -27,9 +30,9 @@ def convolve(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Te
     """x is [batch, channel, ...] and w is [filter, channel of the group, ...], as in ONNX."""
     last = windows[-1]
     if w.shape[1] == 1 and groups > 1 and w.dtype != "int8":
-        if w.shape[0] == groups and last.taps <= depthwise.MOST_TAPS:
-            return depthwise.convolve(x, w, windows)
-        return _by_channel(x, w, windows, groups)
+        if last.taps > depthwise.MOST_TAPS:
+            return _by_channel(x, w, windows, groups)
+        return depthwise.convolve(_repeat_channels(x, w.shape[0] // groups), w, windows)
     if label := winograd.workload_of(w, windows, groups):
         outputs = current().settings.knobs.get(label, {}).get("outputs")
         if transforms := winograd.best_transforms(w, windows, groups, outputs):
@@ -88,6 +91,13 @@ def _join_last_taps(
     return runs, joined, [*others, Window(1, 1, 1, 0, 0, last.outputs)]
 
 
+def _repeat_channels(x: Tensor, count: Size) -> Tensor:
+    if count == 1:
+        return x
+    shape = replaced(x.shape, 1, x.shape[1] * count)
+    return compute(shape, lambda n, channel, *at: x[(n, channel // count, *at)])
+
+
 def _by_channel(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
     filters, _, *kernel = w.shape
     by_tap = in_row_major(move_axis(reshape(w, (filters, *kernel)), 0, -1))
@@ -109,13 +119,9 @@ def convolve_transposed(x: Tensor, w: Tensor, windows: Sequence[Window], groups:
     The outputs that are a stride apart see the same taps. Each such phase is a plain convolution.
     """
     channels, filters = w.shape[0] // groups, w.shape[1]
-    tiles_exactly = all(
-        (each.taps, each.dilation, each.before, each.outputs)
-        == (each.stride, 1, 0, size * each.stride)
-        for each, size in zip(windows, x.shape[2:], strict=True)
-    )
-    if tiles_exactly and groups == 1 and bounds(filters)[1] < _SHORT_RUN:
-        return _unfold(x, w)
+    are_phases_alike = all(each.taps % each.stride == 0 and each.dilation == 1 for each in windows)
+    if are_phases_alike and groups == 1 and bounds(filters)[1] < _SHORT_RUN:
+        return _phases_as_filters(x, w, windows)
     phases = [each.stride if each.dilation == 1 else 1 for each in windows]
     kernel = [ceildiv(each.taps, count) for each, count in zip(windows, phases, strict=True)]
     places = (x.shape[0], *map(ceildiv, (each.outputs for each in windows), phases))
@@ -144,14 +150,25 @@ def convolve_transposed(x: Tensor, w: Tensor, windows: Sequence[Window], groups:
     return y
 
 
-def _unfold(x: Tensor, w: Tensor) -> Tensor:
-    """Where the windows do not overlap, one product gives all the outputs of a pixel."""
-    rank, (channels, filters, *kernel) = x.rank - 2, w.shape
-    flat = matmul(move_axis(x, 1, -1), reshape(w, (channels, product(w.shape[1:]))))
-    split = reshape(flat, (*flat.shape[:-1], filters, *kernel))
-    order = (0, rank + 1, *(n for axis in range(1, rank + 1) for n in (axis, axis + rank + 1)))
-    image = (size * taps for size, taps in zip(x.shape[2:], kernel, strict=True))
-    return reshape(transpose(split, order), (x.shape[0], filters, *image))
+def _phases_as_filters(x: Tensor, w: Tensor, windows: Sequence[Window]) -> Tensor:
+    """A few filters would leave most lanes idle, so one convolution gives all their phases."""
+    rank, (channels, filters, *_) = x.rank - 2, w.shape
+    phases, kernel = [e.stride for e in windows], [e.taps // e.stride for e in windows]
+    split = reshape(w, (channels, filters, *itertools.chain(*zip(kernel, phases, strict=True))))
+    ordered = transpose(split, (1, *range(3, split.rank, 2), 0, *range(2, split.rank, 2)))
+    backwards = [
+        Window(taps, 1, -1, 0, taps - 1, size + taps - 1)
+        for taps, size in zip(kernel, x.shape[2:], strict=True)
+    ]
+    flat = _direct(
+        x, reshape(ordered, (filters * product(phases), channels, *kernel)), backwards, 1
+    )
+    blocks = flat.shape[2:]
+    order = (0, 1, *(n for axis in range(2, rank + 2) for n in (axis + rank, axis)))
+    mixed = transpose(reshape(flat, (x.shape[0], filters, *phases, *blocks)), order)
+    full = reshape(mixed, (x.shape[0], filters, *map(operator.mul, blocks, phases)))
+    starts = (0, 0, *(each.before for each in windows))
+    return window(full, starts, (*full.shape[:2], *(each.outputs for each in windows)))
 
 
 def _by_phase(w: Tensor, groups: int, phases: Sequence[int], kernel: Sequence[Size]) -> Tensor:

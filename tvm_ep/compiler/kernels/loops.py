@@ -6,7 +6,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tvm_ep.compiler.ir.axes import is_dense_along, merge_axes, reads
+from tvm_ep.compiler.ir.axes import is_dense_along, merge_axes, reads, split_axes
 from tvm_ep.compiler.ir.expr import Expr, below, lift, reduce, reductions, where
 from tvm_ep.compiler.ir.kernel import Kernel
 from tvm_ep.compiler.ir.sizes import (
@@ -21,7 +21,7 @@ from tvm_ep.compiler.ir.sizes import (
     typical,
 )
 from tvm_ep.compiler.ir.term import substitute, walk
-from tvm_ep.compiler.kernels.transposing import WORDS, transpose_strip
+from tvm_ep.compiler.kernels.transposing import can_transpose, transpose_strip
 from tvm_ep.runtime.program import Slot
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class Loops(Kernel):
         return steps * (_COST_OF_A_PASS + min(terms, 32)) if self.axes else 0
 
     def emit(self, code: Code) -> None:
-        both, axes = merge_axes((self.store, self.value), self.axes)
+        both, axes = merge_axes(*split_axes((self.store, self.value), self.axes))
         if not axes:
             code.store(*both)
             return
@@ -101,7 +101,7 @@ def _dense_instead(value: Expr, axes: list[Axis]) -> Axis | None:
     moving = tuple(read for read in reads(value) if axes[-1] in read.axes)
     if (
         reductions(value)
-        or value.dtype not in WORDS
+        or not can_transpose(value)
         or bounds(axes[-1].extent)[1] < _NARROWEST_TILE
     ):
         return None

@@ -1,12 +1,14 @@
 """The product of two stacks of matrices, as a kernel."""
 
-from tvm_ep.compiler.ir.expr import hole
+from tvm_ep.compiler.ir.expr import hole, reduce
 from tvm_ep.compiler.ir.graph import Tensor, current, sizes
 from tvm_ep.compiler.ir.kernel import Row
 from tvm_ep.compiler.ir.sizes import Axis, product, unravel
-from tvm_ep.compiler.ir.tensors import stretched
+from tvm_ep.compiler.ir.tensors import compute, stretched
 from tvm_ep.compiler.kernels.byte_gemm import ByteGemm
 from tvm_ep.compiler.kernels.gemm import Gemm
+
+_FEW_ROWS = (1, 2)
 
 
 def kernel_for(right: Tensor) -> type[Gemm]:
@@ -24,6 +26,13 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     while own and (own <= len(stack) + 2 - b.rank or b.shape[own - len(stack) - 3] == 1):
         own -= 1
     tall = (*stack[own:], a.shape[-2])
+    if not b.recipe and b.dtype != "int8" and (product(tall) in _FEW_ROWS or inner == 1):
+        return compute(  # packing b would take longer than the product
+            (*stack, a.shape[-2], b.shape[-1]),
+            lambda *i: reduce(
+                "add", [inner], lambda k: left((*i[:-1], k)) * right((*i[:-2], k, i[-1]))
+            ),
+        )
     batch, row, column, depth = map(Axis, (product(stack[:own]), product(tall), b.shape[-1], inner))
     index = (*unravel(batch, stack[:own]), *unravel(row, tall))
     result = Tensor((*stack, a.shape[-2], b.shape[-1]), "int32" if b.dtype == "int8" else a.dtype)

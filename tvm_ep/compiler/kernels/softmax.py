@@ -53,7 +53,7 @@ class Softmax(Kernel):
 
 
 def store_scores(code: Code, row: Pointer, length: Size, score: Callable[[Size], Expr]) -> Expr:
-    """Returns the largest. The row needs room for `code.wide` more, which will count for nothing."""
+    """Returns the largest. The row needs room for `code.wide` more, which count for nothing."""
     lane = code.lane(length, 2 * code.lanes)
     largest = code.variable(const(-math.inf, row.dtype), lane)
     for j in code.masked_vectors(length, lane):

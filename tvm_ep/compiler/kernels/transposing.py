@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from tvm_ep.compiler.ir.expr import Expr, Pointer
 from tvm_ep.compiler.ir.sizes import Axis, Size, ceildiv, minimum
 from tvm_ep.compiler.ir.term import substitute
@@ -12,7 +14,9 @@ from tvm_ep.compiler.ir.term import substitute
 if TYPE_CHECKING:
     from tvm_ep.compiler.codegen.code import Code
 
-WORDS = ("float32", "int32", "uint32")
+
+def can_transpose(value: Expr) -> bool:
+    return np.dtype(value.dtype).itemsize <= 4
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ def transpose_strip(
 ) -> None:
     """Stores a value for all of the axis `written`, and one vector of the axis `read`."""
     side = code.lanes
-    square = code.scratch(value.dtype, side * side)
+    square = code.scratch("float32" if value.is_float else "int32", side * side)
 
     def part(axis: Axis, number: Size) -> Size:
         return side if axis.extent % side == 0 else minimum(axis.extent - number * side, side)
@@ -50,9 +54,9 @@ def transpose_strip(
         with code.loop(width) as j:
             for i in code.vectors(height):
                 at = {read: strip * side + i, written: block * side + j}
-                code.store(square[j * side + i], substitute(value, at))
+                code.store(square[j * side + i], substitute(value, at).astype(square.dtype))
         code.call(_Transpose(), square.address)
         with code.loop(height) as i:
             for j in code.vectors(width):
                 at = {read: strip * side + i, written: block * side + j}
-                code.store(substitute(store, at), square[i * side + j])
+                code.store(substitute(store, at), square[i * side + j].astype(value.dtype))

@@ -10,7 +10,7 @@ from tvm_ep.compiler.ir.windows import Window
 from tvm_ep.compiler.kernels.convolution import convolve, convolve_transposed
 from tvm_ep.compiler.kernels.integer import codes_of, integer_convolve, rescaled
 from tvm_ep.compiler.ops.normalisation import per_channel
-from tvm_ep.compiler.ops.operands import expect, supported_if
+from tvm_ep.compiler.ops.operands import expect, slower_if
 from tvm_ep.compiler.ops.registry import lowers
 from tvm_ep.compiler.ops.sliding import per_axis, slide, split_padding
 
@@ -74,7 +74,7 @@ def conv_transpose(
     kernel, rank = kernel_of(x, w, kernel_shape, group), x.rank - 2
     sizes().same(x.shape[1], w.shape[0], "the channels of the input and of the weight")
     is_depthwise = group > 1 and w.shape[:2] == (group, 1)
-    supported_if(not is_depthwise or group < 16, "ORT is faster when it is depthwise")
+    slower_if(is_depthwise and group >= 16, "when it is depthwise")
     pads = per_axis(pads if auto_pad == "NOTSET" else (), 2 * rank, 0)
     lists = (
         per_axis(strides, rank, 1),

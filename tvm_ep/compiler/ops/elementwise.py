@@ -9,12 +9,14 @@ import numpy as np
 
 from tvm_ep.compiler.ir.expr import Expr, apply, clamp, const, fma, larger, smaller, where
 from tvm_ep.compiler.ir.graph import Tensor
+from tvm_ep.compiler.ir.sizes import typical
 from tvm_ep.compiler.ir.tensors import arithmetic, cast, check, pointwise
-from tvm_ep.compiler.ops.operands import scalar, supported_if
+from tvm_ep.compiler.ops.operands import scalar, slower_if, supported_if
 from tvm_ep.compiler.ops.registry import elementwise, lowers, moves
 from tvm_ep.compiler.signature import ANY, FLOATS, INTEGERS, NUMBERS, dtype_of
 
 _LARGEST_UNROLLED_POWER = 16
+_WORTH_A_PARTITION = 1024  # elements
 
 
 def _named(op: str) -> Callable[..., Expr]:
@@ -33,8 +35,21 @@ _ROUNDINGS = ("Floor", "Ceil", "Round")
 _CURVES = ("Exp", "Log", "Sigmoid", "Erf", "Sqrt")
 _CIRCULAR = ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan")
 
+
+def _curve(op: str) -> Callable[[Tensor], Tensor]:
+    def lower(x: Tensor) -> Tensor:
+        slower_if(op in ("exp", "tanh") and x.dtype == "float64" and _is_large(x), "in float64")
+        return pointwise(_named(op), x)
+
+    return lower
+
+
+def _is_large(x: Tensor) -> bool:
+    return typical(x.size) >= _WORTH_A_PARTITION
+
+
 for _name in (*_ROUNDINGS, *_CURVES, *_CIRCULAR, *(f"{name}h" for name in _CIRCULAR)):
-    elementwise(_name)(_named(_name.lower()))
+    lowers(_name)(_curve(_name.lower()))
 for _name in ["And", "Or", "Xor", "Not"]:
     elementwise(_name, ("bool",))(_named(_name.lower()))
     elementwise(f"Bitwise{_name}", INTEGERS)(_named(_name.lower()))
@@ -75,6 +90,7 @@ def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
         return rest if fmod else where(~rest.equals(0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
 
     supported_if(fmod or a.dtype in INTEGERS, "a float's remainder needs fmod=1")
+    slower_if(a.dtype in FLOATS and _is_large(a), "at a float's remainder")
     _check_divisor(b)
     return pointwise(remainder, a, b)
 

@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Sequence
 
 from tvm_ep.compiler.ir import tensors
-from tvm_ep.compiler.ir.expr import Expr, below, guarded, lift, where
-from tvm_ep.compiler.ir.graph import Tensor, sizes
+from tvm_ep.compiler.ir.expr import Expr, below, guarded, inside, lift, where
+from tvm_ep.compiler.ir.graph import Tensor, current, sizes
 from tvm_ep.compiler.ir.sizes import Size, ceildiv, maximum, minimum, product, total
 from tvm_ep.compiler.ir.tensors import compute, crop, replaced, stretched, window
+from tvm_ep.compiler.kernels.loops import Loops
 from tvm_ep.compiler.ops.creation import as_shape
 from tvm_ep.compiler.ops.operands import (
     Ints,
@@ -23,6 +24,7 @@ from tvm_ep.compiler.ops.operands import (
 )
 from tvm_ep.compiler.ops.registry import moves
 
+_MOST_FUSED_PIECES = 4  # of a concatenation; with more, each is copied by a step of its own
 _BEYOND_ANY_SIZE = 1 << 56
 
 
@@ -122,6 +124,14 @@ def concat(*pieces: Tensor, axis: int) -> Tensor:
             shape[other] = sizes().same(shape[other], piece.shape[other], "the inputs' other sizes")
     pieces = tuple(piece for piece in pieces if piece.shape[axis] != 0) or pieces[:1]
     starts = [0, *itertools.accumulate(piece.shape[axis] for piece in pieces)]
+    whole = replaced(shape, axis, starts[-1])
+    if len(pieces) > _MOST_FUSED_PIECES and any(piece.content is None for piece in pieces):
+        result = Tensor(whole, pieces[0].dtype)
+        for piece, start in zip(pieces, starts, strict=False):
+            at = tensors.new_index(replaced(shape, axis, piece.shape[axis]))
+            place = result[replaced(at, axis, at[axis] + start)]
+            current().add(Loops(place, piece[at], tensors.axes_in(at)))
+        return result
 
     def among(first: int, end: int, index: Sequence[Size]) -> Expr:
         if end - first == 1:
@@ -130,7 +140,7 @@ def concat(*pieces: Tensor, axis: int) -> Tensor:
         halves = among(first, middle, index), among(middle, end, index)
         return guarded(below(index[axis], starts[middle]), *halves)
 
-    return compute(replaced(shape, axis, starts[-1]), lambda *index: among(0, len(pieces), index))
+    return compute(whole, lambda *index: among(0, len(pieces), index))
 
 
 @moves("Split")
@@ -235,7 +245,11 @@ def pad(
         period = maximum(2 * size - 2, 1)
         return minimum((i - front) % period, period - (i - front) % period)
 
-    return compute(shape, lambda *index: x[list(map(source, index, before, x.shape, shape))])
+    def element(*index: Size) -> Expr:
+        at, last = list(map(source, index, before, x.shape, shape)), index[-1] - before[-1]
+        return guarded(inside([last], x.shape[-1:]), x[(*at[:-1], last)], x[at])  # no gather
+
+    return compute(shape, element) if x.rank else x
 
 
 @moves("CenterCropPad")

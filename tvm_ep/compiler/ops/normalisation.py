@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from tvm_ep.compiler.ir.expr import Expr, apply, fma, guarded, inside, reduce, where
+from tvm_ep.compiler.ir.expr import Expr, apply, below, fma, guarded, inside, reduce, where
 from tvm_ep.compiler.ir.graph import Tensor, sizes
 from tvm_ep.compiler.ir.sizes import Size, maximum, product
 from tvm_ep.compiler.ir.tensors import (
     arithmetic,
+    as_half,
     at_load,
     cast,
     compute,
@@ -32,12 +33,16 @@ def _inverse_root(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
     return pointwise(lambda power: 1.0 / apply("sqrt", power + epsilon), mean(x, axes, _square))
 
 
-def _standardise(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """With the mean and the inverse standard deviation."""
-    centre = mean(x, axes)
-    deviation = arithmetic("sub", x, centre)
-    factor = _inverse_root(deviation, axes, epsilon)
-    return arithmetic("mul", deviation, factor), centre, factor
+def _centre(x: Tensor, axis: int) -> Tensor:
+    """The mean from that axis on. It is taken around the first element, so equal ones give it."""
+    inner, ones = x.shape[axis:], [1] * (x.rank - axis)
+
+    def element(*index: Size) -> Expr:
+        first = guarded(below(0, product(inner)), x[index], 0)
+        total = reduce("add", inner, lambda *at: x[(*index[:axis], *at)] - first)
+        return first + total / maximum(product(inner), 1)
+
+    return compute((*x.shape[:axis], *ones), element)
 
 
 def _affine(x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
@@ -62,9 +67,13 @@ def layer_normalization(
     stash_type: int = 1,
 ) -> list[Tensor]:
     wide = "float64" if x.dtype == "float64" else "float32"
-    y, *statistics = _standardise(cast(x, wide), range(axis_of(axis, x.rank), x.rank), epsilon)
-    y = _affine(y, cast(scale, wide), bias and cast(bias, wide))
-    return [cast(y, x.dtype), *(cast(each, "float32") for each in statistics)]
+    values, axis = cast(x, wide), axis_of(axis, x.rank)
+    centre = _centre(values, axis)
+    deviation = arithmetic("sub", values, centre)
+    factor = _inverse_root(deviation, range(axis, x.rank), epsilon)
+    y = _affine(arithmetic("mul", deviation, factor), cast(scale, wide), bias and cast(bias, wide))
+    rounded = as_half(y) if x.dtype == "float16" else y
+    return [rounded, cast(centre, "float32"), cast(factor, "float32")]
 
 
 @lowers("RMSNormalization", "SimplifiedLayerNormalization")

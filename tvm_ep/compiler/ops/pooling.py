@@ -1,6 +1,7 @@
 """Pools."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 from tvm_ep.compiler.ir.expr import (
@@ -15,7 +16,7 @@ from tvm_ep.compiler.ir.expr import (
     where,
 )
 from tvm_ep.compiler.ir.graph import Tensor, sizes
-from tvm_ep.compiler.ir.sizes import Shape, Size, ceildiv, maximum, minimum, product, ravel, unravel
+from tvm_ep.compiler.ir.sizes import Shape, Size, ceildiv, maximum, minimum, ravel, unravel
 from tvm_ep.compiler.ir.tensors import compute, pointwise, reduced
 from tvm_ep.compiler.ir.windows import Window, sources
 from tvm_ep.compiler.ops.operands import supported_if
@@ -23,6 +24,8 @@ from tvm_ep.compiler.ops.reduction import mean
 from tvm_ep.compiler.ops.registry import lowers
 from tvm_ep.compiler.ops.sliding import slide
 from tvm_ep.compiler.signature import FLOATS
+
+_COST_OF_A_PASS = 2  # in taps
 
 
 def _pool(
@@ -41,6 +44,27 @@ def _pool(
     return compute((*x.shape[:2], *(each.outputs for each in windows)), element)
 
 
+def _plain_pool(kind: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """Large windows that overlap are taken an axis at a time."""
+    overlaps = [each.taps / each.stride for each in windows]
+    passes = [windows]
+    if math.prod(overlaps) > sum(overlaps) + _COST_OF_A_PASS:
+        shapes = [
+            (*(w.outputs for w in windows[:n]), *x.shape[2 + n :]) for n in range(len(windows))
+        ]
+        passes = [
+            [each if axis == n else Window(1, 1, 1, 0, 0, size) for axis, size in enumerate(shape)]
+            for n, (each, shape) in enumerate(zip(windows, shapes, strict=True))
+        ]
+    for each_pass in passes:
+        x = _pool(kind, x, each_pass, _element_of(x))
+    return x
+
+
+def _element_of(x: Tensor) -> Callable[[Shape, Shape], Expr]:
+    return lambda _, at: x[at]
+
+
 @lowers("MaxPool", dtypes=(*FLOATS, "int8", "uint8"))
 def max_pool(
     x: Tensor,
@@ -54,7 +78,7 @@ def max_pool(
     strides: Sequence[int] = (),
 ) -> list[Tensor]:
     windows = slide(x, kernel_shape, auto_pad, dilations, pads, strides, ceil_mode)
-    y = _pool("max", x, windows, lambda _, at: x[at])
+    y = _plain_pool("max", x, windows)
 
     def position(index: Shape, at: Shape) -> Expr:
         is_best = x[at].equals(y[index]) | ~x[at].equals(x[at])
@@ -82,7 +106,7 @@ def average_pool(
     opset: int,
 ) -> Tensor:
     windows = slide(x, kernel_shape, auto_pad, dilations, pads, strides, ceil_mode)
-    totals = _pool("add", x, windows, lambda _, at: x[at])
+    totals = _plain_pool("add", x, windows)
 
     def count(each: Window, output: Size, size: Size) -> Size:
         is_padded = each.before != 0 or each.after != 0
@@ -96,8 +120,15 @@ def average_pool(
         first = maximum(ceildiv(low - start, each.dilation), 0)
         return maximum(minimum(ceildiv(high - start, each.dilation), each.taps) - first, 1)
 
+    def counts(each: Window, size: Size) -> Tensor:
+        return compute([each.outputs], lambda i: lift(count(each, i, size), x.dtype))
+
+    by_axis = list(map(counts, windows, x.shape[2:]))
     return compute(
-        totals.shape, lambda *i: totals[i] / product(map(count, windows, i[2:], x.shape[2:]))
+        totals.shape,
+        lambda *i: (
+            totals[i] / functools.reduce(Expr.__mul__, map(Tensor.__getitem__, by_axis, i[2:]))
+        ),
     )
 
 

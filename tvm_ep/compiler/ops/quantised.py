@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ep.compiler.ir.expr import Expr, apply, clamp, const, larger, smaller, where
+from tvm_ep.compiler.ir.expr import Expr, const, larger, smaller, where
 from tvm_ep.compiler.ir.graph import Tensor, sizes
 from tvm_ep.compiler.ir.sizes import ceildiv
 from tvm_ep.compiler.ir.tensors import (
@@ -25,6 +25,7 @@ from tvm_ep.compiler.ops.registry import lowers
 from tvm_ep.compiler.signature import dtype_of
 
 _BYTES = ("uint8", "int8")
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _CODES = (*_BYTES, "uint16", "int16")
 
 
@@ -50,10 +51,10 @@ def _single(value: Tensor | None, dtype: str) -> Tensor:
 def _code(real: Expr, zero: Expr) -> Expr:
     """Rounds and saturates to the zero point's type. NaN gives the lowest code, as in ORT."""
     limits = np.iinfo(zero.dtype)
-    shifted = apply("round", real) + zero.astype(real.dtype)
-    return where(shifted >= limits.min, clamp(shifted, limits.min, limits.max), limits.min).astype(
-        zero.dtype
-    )
+    low, high = (limit - zero.astype(real.dtype) for limit in (limits.min, limits.max))
+    real = where(real > low, real, low)
+    rounded = (where(real < high, real, high) + _ROUNDER).reinterpret("int32")
+    return rounded.astype(zero.dtype) + zero
 
 
 @lowers("QuantizeLinear", dtypes=("float32", "float16"))

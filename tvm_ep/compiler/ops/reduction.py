@@ -27,7 +27,7 @@ from tvm_ep.compiler.ir.tensors import (
 )
 from tvm_ep.compiler.kernels.loops import Update
 from tvm_ep.compiler.kernels.top_k import LARGEST_K, top_k_of_rows
-from tvm_ep.compiler.ops.operands import Ints, as_axes, as_ints, as_sizes, axis_of, supported_if
+from tvm_ep.compiler.ops.operands import Ints, as_axes, as_ints, as_sizes, axis_of, slower_if
 from tvm_ep.compiler.ops.registry import lowers
 from tvm_ep.compiler.signature import ANY, FLOATS, NUMBERS
 
@@ -143,9 +143,7 @@ def top_k(
     axis = axis_of(axis, x.rank)
     (count,) = as_sizes(k, "count") if isinstance(k, Tensor) else (k,)
     is_short = min(bounds(count)[1], bounds(x.shape[axis])[1]) <= LARGEST_K
-    supported_if(
-        is_short or sizes().has_example, f"ORT is faster for a k that may pass {LARGEST_K}"
-    )
+    slower_if(not is_short, f"for a k that may pass {LARGEST_K}")
     sizes().require(count, 0, "k is negative")
     sizes().require(x.shape[axis], count, "k is larger than the axis")
     results = top_k_of_rows(move_axis(x, axis, -1), count, bool(largest))

@@ -205,7 +205,9 @@ def resize(
     else:
         supported_if(x.dtype in FLOATS, "integers are only resized to the nearest")
         y, cubic = x, cubic_coeff_a if mode == "cubic" else None
-        for each in reversed(stretches):  # the last axis needs gathers, so it goes while y is small
+        # The last axis needs gathers, so it goes while y is smallest.
+        shrinks = [each for each in stretches if (each.factor or 1) < 1]
+        for each in (*shrinks, *(each for each in stretches[::-1] if each not in shrinks)):
             y = _interpolate(y, each, cubic, antialias, exclude_outside)
     return _extrapolate(y, stretches, extrapolation_value) if is_cropped else y
 
