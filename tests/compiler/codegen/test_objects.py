@@ -12,6 +12,7 @@ from tvm_ep.compiler.codegen import objects
 from tvm_ep.compiler.pipeline import Source, compile_program
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.errors import CompileError
+from tvm_ep.runtime import cpu
 
 _ELF_AARCH64 = 183
 
@@ -97,3 +98,18 @@ def test_a_toolchain_that_fails_is_named(monkeypatch):
     monkeypatch.setenv("CC", "false")
     with pytest.raises(CompileError, match=r"toolchain \(false\) could not link"):
         compile_program([Source(parse(RELU))], Settings())
+
+
+@pytest.mark.skipif("haswell" not in TARGETS, reason="needs AVX2")
+def test_denormal_weights_are_flushed_for_intel_and_the_callers_mode_stays():
+    model = parse("g (float[n, 8] x) => (y) { y = MatMul(x, w) }", w=np.full((8, 8), 1e-40, "f"))
+    session = tvm_session(model, target="haswell", threads=1)
+    assert not session.run(None, {"x": np.ones((3, 8), "f")})[0].any()
+    assert np.float32(1e-30) * np.float32(1e-10) > 0
+
+
+@pytest.mark.skipif(cpu.host().architecture != "x86_64", reason="links for x86")
+@pytest.mark.parametrize("target", ["skylake-avx512", "znver4", "alderlake"])
+def test_every_kernel_compiles_for_cpus_that_this_one_may_not_be(target):
+    program = compile_program([Source(every_kernel()[0])], Settings(target=target))
+    assert {"avx512f", "avxvnni"} & set(program.cpu_features)

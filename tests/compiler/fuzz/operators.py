@@ -130,6 +130,8 @@ def bits(s, x):
 
 @generates("elementwise", NUMBERS)
 def clip(s, x):
+    if s.opset < 11 and "float" not in x.dtype:
+        raise RejectedError("the bounds are float attributes")
     low, high = (s.sometimes(s.numbers((), x.dtype), 0.8) for _ in range(2))
     return s.add("Clip", x, min=low, max=high)
 
@@ -646,7 +648,7 @@ def quantised_conv(s, x):
     attributes["group"], count = groups, groups * each
     w = codes(s, [count, channels, *attributes["kernel_shape"]])
     x_zero, w_zero = s.operand((), x.dtype), s.operand((), w.dtype)
-    if s.chance(0.3):
+    if s.chance(0.3) and (x.dtype, w.dtype) != ("int8", "uint8"):  # ORT may saturate on those
         return s.add("ConvInteger", x, w, s.sometimes(x_zero), s.sometimes(w_zero), **attributes)
     left, by_filter = (x, scale(s), x_zero), s.pick([], [count])
     if s.chance():

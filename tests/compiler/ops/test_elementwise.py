@@ -98,3 +98,11 @@ def test_float16_is_rounded_by_a_cast_but_not_between_operators():
 def test_the_largest_unsigned_integers_work(op_type):
     x = np.array([0, 1, 2**63, 2**64 - 1, 7], "uint64")
     check_node(op_type, x, Weight(np.array(2**63 + 1, "uint64")), exact=True)
+
+
+def test_a_node_at_which_ort_is_much_faster_is_left_to_it_unless_fallback_is_off():
+    model = parse("g (double[n, n] x) => (y) { a = Mul(x, x)  y = Tanh(a) }")
+    feeds = {"x": random(3, 3, dtype="float64")}
+    (fallback,) = check(model, feeds, on_cpu=["Tanh"]).report().fallbacks
+    assert fallback.reason == "ORT is faster in float64"
+    check(model, feeds)

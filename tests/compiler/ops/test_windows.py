@@ -5,7 +5,7 @@ import pytest
 
 from tests.compiler.ops.test_elementwise import each
 from tests.compiler.refusals import assert_refused
-from tests.support import Weight, check, check_node, node_model, random
+from tests.support import Weight, check, check_node, node_model, parse, random
 
 
 def images(*sizes, channels=6):
@@ -70,3 +70,38 @@ def test_linear_and_cubic_resize_in_each_coordinate_mode():
     ]
     model = each("float[n, 6, h, w] x", nodes, scales=np.float32([1, 1, 0.75, 2.5]))
     check(model, *images((6, 5), (9, 3)))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_an_axis_that_keeps_its_size_is_not_cropped(mode):
+    region = Weight(np.float32([0, 0, 0, 0.5, 1, 1, 1, 1]))
+    crop = {"mode": mode, "coordinate_transformation_mode": "tf_crop_and_resize"}
+    check_node("Resize", random(1, 1, 2, 4), region, None, [1, 1, 3, 4], **crop)
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_winograd_keeps_nan_and_infinity_in_their_windows(groups):
+    x = random(1, 32 * groups, 21, 23)
+    x[0, 0, 5, 5], x[0, -1, 12, 17] = np.nan, np.inf
+    w = Weight(random(32 * groups, 32, 3, 3))
+    session = check_node("Conv", x, w, group=groups, pads=[1] * 4)
+    assert any(call.workload.startswith("winograd") for call in session.report().calls)
+
+
+@pytest.mark.parametrize("pads", [[0, 0, 0, 0], [1, 2, 3, 0]])
+def test_a_transposed_convolution_of_few_filters(pads):
+    x, w = random(2, 9, 5, 7), Weight(random(9, 2, 4, 6))
+    check_node("ConvTranspose", x, w, strides=[2, 3], pads=pads, output_padding=[1, 0])
+
+
+def test_pytorchs_group_normalisation_after_a_convolution():
+    model = parse(
+        """g (float[n, 8, h, w] x) => (y) {
+            image = Conv(x, filters)  shape = Shape(image)  groups = Reshape(image, split)
+            normed = InstanceNormalization(groups, scale, bias)  y = Reshape(normed, shape) }""",
+        filters=random(12, 8, 1, 1),
+        split=[0, 3, -1],
+        scale=random(3),
+        bias=random(3),
+    )
+    check(model, {"x": random(2, 8, 5, 7)}, {"x": random(1, 8, 33, 2)})

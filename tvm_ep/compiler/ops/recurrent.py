@@ -1,5 +1,6 @@
 """GRU, LSTM and RNN: one product projects all the inputs, and one kernel runs the time loop."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +35,6 @@ _ACTIVATIONS: dict[str, tuple[int, Callable[..., Expr]]] = {
 }
 _DEFAULTS = {
     "leakyrelu": (0.01,),
-    "thresholdedrelu": (1.0,),
     "elu": (1.0,),
     "hardsigmoid": (0.2, 0.5),
 }
@@ -108,6 +108,8 @@ class _Layer:
         def make(name: str) -> Activation:
             supported_if(name in _ACTIVATIONS, f"the activation {name} is not supported")
             arity, function = _ACTIVATIONS[name]
+            is_open = name == "thresholdedrelu" and not operator.length_hint(numbers[0])
+            supported_if(not is_open, "ORT and ONNX disagree on ThresholdedRelu's default alpha")
             values = list(map(next, numbers[:arity], _DEFAULTS.get(name, (0.0, 0.0))))
             return lambda x: function(x, *values)
 

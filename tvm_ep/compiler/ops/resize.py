@@ -55,7 +55,7 @@ class _Stretch:
             "tf_crop_and_resize": where(new > 1.0, in_region, span * (0.5 * (start + end))),
         }
         supported_if(self.transformation in coordinates, f"{self.transformation} is not supported")
-        return coordinates[self.transformation]
+        return where(self.scale.equals(1), x, coordinates[self.transformation])  # as in ORT
 
     def on_image(self, position: Expr) -> Expr:
         return clamp(position.astype("int64"), 0, self.old - 1)
@@ -198,7 +198,7 @@ def resize(
             stretches.append(
                 _Stretch(axis, size, new, factor, (region[0], region[1]), transformation)
             )
-    if all(each.old == each.new for each in stretches) and not is_cropped:
+    if all(each.old == each.new for each in stretches):
         return x
     if mode == "nearest":
         y = _nearest(x, stretches, nearest_mode)
