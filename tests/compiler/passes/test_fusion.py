@@ -1,6 +1,7 @@
 """What a framework spells out in many nodes runs as one kernel."""
 
 import numpy as np
+import pytest
 
 from tests.support import check, parse, random
 
@@ -74,3 +75,21 @@ def test_a_value_inside_a_fusion_is_still_written_if_it_is_an_output(executor):
             z = Relu(y) }"""
     )
     check(model, {"q": random(5, 8), "k": random(8, 7), "v": random(7, 8)}, executor=executor)
+
+
+@pytest.mark.parametrize("start", ["Neg(x)", "MatMul(x, w)"])
+def test_a_long_chain_of_polynomials_compiles(start):
+    links = " ".join(f"b{i} = Tanh(a{i})  a{i + 1} = Add(b{i}, a{i})" for i in range(90))
+    model = parse(f"g (float[n, 9] x) => (a90) {{ a0 = {start}  {links} }}", w=random(9, 9))
+    check(model, {"x": random(3, 9)})
+
+
+def test_a_sum_of_hundreds_of_inputs_compiles():
+    check(parse(f"g (float[n] x) => (y) {{ y = Sum({', '.join('x' * 500)}) }}"), {"x": random(3)})
+
+
+def test_the_indices_of_a_chain_of_reshapes_do_not_explode():
+    link = "b{0} = Transpose<perm=[1, 2, 0]>(a{0})  a{1} = Reshape(b{0}, shape)"
+    links = " ".join(link.format(i, i + 1) for i in range(14))
+    model = parse(f"g (float[p, q, r] a0) => (a14) {{ shape = Shape(a0)  {links} }}")
+    check(model, {"a0": random(3, 4, 5)}, exact=True)

@@ -147,9 +147,10 @@ class Values:
             return total
         if op == "library":
             return operations.library_call(args[0], [self.value(x, lanes) for x in args[1:]])
+        # Before a polynomial too, so that the recursion does not go through it to reach them.
+        operands = [self.value(arg, lanes) for arg in args]
         if op not in (*OPERATIONS, *DOT_PRODUCTS, "cast", "reinterpret"):
             return self.value(math.expand(op, args))
-        operands = [self.value(arg, lanes) for arg in args]
         if op == "cast":
             return operations.cast(operands[0], value.dtype)
         if op == "reinterpret":

@@ -103,6 +103,7 @@ class Polynomial(Sym):
             ends: Sequence[float] = (coefficient,)
             for atom in monomial:
                 ends = [a * b if a and b else 0 for a in ends for b in (atom.low, atom.high)]
+                ends = min(ends), max(ends)
             self.low, self.high = self.low + min(ends), self.high + max(ends)
 
     @property

@@ -27,8 +27,8 @@ def _arithmetic(step: str) -> Callable[[Tensor, Tensor], Tensor]:
     return lambda a, b: arithmetic(step, a, b)
 
 
-def _folded(op: str) -> Callable[..., Expr]:
-    return lambda *values: functools.reduce(_named(op), values)
+def _folded(op: str) -> Callable[..., Tensor]:
+    return lambda *inputs: functools.reduce(functools.partial(pointwise, _named(op)), inputs)
 
 
 _ROUNDINGS = ("Floor", "Ceil", "Round")
@@ -58,10 +58,10 @@ for _name in ("Add", "Sub", "Mul"):
 
 elementwise("Abs", NUMBERS)(_named("abs"))
 elementwise("Neg", NUMBERS)(_named("neg"))
-elementwise("Max", NUMBERS)(_folded("max"))
-elementwise("Min", NUMBERS)(_folded("min"))
-elementwise("Sum")(_folded("add"))
-elementwise("Mean")(lambda *values: _folded("add")(*values) / len(values))
+lowers("Max", dtypes=NUMBERS)(_folded("max"))
+lowers("Min", dtypes=NUMBERS)(_folded("min"))
+lowers("Sum")(_folded("add"))
+lowers("Mean")(lambda *inputs: pointwise(lambda x: x / len(inputs), _folded("add")(*inputs)))
 elementwise("Equal", ANY)(_named("equal"))
 elementwise("Less", NUMBERS)(lambda a, b: a < b)
 elementwise("LessOrEqual", NUMBERS)(lambda a, b: a <= b)

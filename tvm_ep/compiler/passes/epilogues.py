@@ -7,7 +7,15 @@ from tvm_ep.compiler.ir.expr import Expr, reductions
 from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, loads
 from tvm_ep.compiler.ir.sizes import Size
 from tvm_ep.compiler.ir.term import rewrite
-from tvm_ep.compiler.passes.uses import Uses, joined, value_at
+from tvm_ep.compiler.passes.uses import (
+    MOST_DIVISIONS,
+    MOST_OPERATIONS,
+    Uses,
+    count_divisions,
+    count_operations,
+    joined,
+    value_at,
+)
 
 _LONGEST = 40  # steps in an epilogue
 
@@ -40,6 +48,11 @@ def _grow(start: Step, uses: Uses, taken: dict[Step, Step | None]) -> tuple[list
             break
         result = step.writes[0]
         value = members[step.reads[0]][1] if step.inverse else _value(step, index, members)
+        if (
+            count_operations(value) > MOST_OPERATIONS
+            or count_divisions(tuple(index)) > MOST_DIVISIONS
+        ):
+            break
         members[result] = result[index], value
         steps.append(step)
         waiting.remove(step)

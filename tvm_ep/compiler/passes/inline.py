@@ -14,9 +14,16 @@ from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, loads
 from tvm_ep.compiler.ir.sizes import Axis, product, typical
 from tvm_ep.compiler.ir.term import Term, parts, rewrite, walk
 from tvm_ep.compiler.kernels.loops import Loops
-from tvm_ep.compiler.passes.uses import Uses, joined, value_at
+from tvm_ep.compiler.passes.uses import (
+    MOST_DIVISIONS,
+    MOST_OPERATIONS,
+    Uses,
+    count_divisions,
+    count_operations,
+    joined,
+    value_at,
+)
 
-_MOST_TERMS = 160  # in a fused kernel, which keeps compile time linear
 _CHEAP = 6  # terms that may be computed a few times over
 _MOST_REPEATS = 3
 _COSTLY = {"reduce", "div", "sqrt", "exp", "log", "tanh", "erf", "sigmoid", "pow", "guarded"}
@@ -47,7 +54,7 @@ def inline(graph: Graph) -> None:
     groups: list[_Group] = []
 
     def note(group: _Group, value: Any, context: _Context) -> None:
-        group.terms += _count(value)
+        group.terms += count_operations(value)
         for load, where in _accesses(value, context):
             wanted[load.args[0]].add((group, load, where))
 
@@ -72,10 +79,6 @@ def _is_not_reduction(term: Term) -> bool:
     return not (isinstance(term, Expr) and term.op == "reduce")
 
 
-def _count(value: Any) -> int:
-    return sum(isinstance(term, Expr) for term in walk(value))
-
-
 def _accesses(value: Any, context: _Context) -> Iterator[tuple[Expr, _Context]]:
     def is_plain(term: Term) -> bool:
         return not isinstance(term, Expr) or term.op not in ("reduce", "guarded")
@@ -97,7 +100,14 @@ def _fits(step: Step, accesses: set[tuple[_Group, Expr, _Context]]) -> bool:
     (group,) = groups
     value = step.kernel.value
     repeats = len({load for _, load, _ in accesses})
-    if group.root.branch != step.branch or group.terms + repeats * _count(value) > _MOST_TERMS:
+    if (
+        group.root.branch != step.branch
+        or group.terms + repeats * count_operations(value) > MOST_OPERATIONS
+    ):
+        return False
+    if count_divisions(value) and any(
+        count_divisions((value, load)) > MOST_DIVISIONS for _, load, _ in accesses
+    ):
         return False
     if repeats > 1 and not (repeats <= _MOST_REPEATS and _is_cheap(step)):
         return False
@@ -111,7 +121,7 @@ def _is_cheap(step: Step) -> bool:
     value, size = step.kernel.value, step.writes[0].size
     is_simple = all(getattr(term, "op", "") not in _COSTLY for term in walk(value))
     large = sum(load.args[0].size == size for load in loads(value))
-    return is_simple and large <= 1 and _count(value) <= _CHEAP
+    return is_simple and large <= 1 and count_operations(value) <= _CHEAP
 
 
 def _runs_once(step: Step, group: _Group, load: Expr, context: _Context) -> bool:

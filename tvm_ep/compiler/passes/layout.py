@@ -15,7 +15,7 @@ from tvm_ep.compiler.ir.sizes import Axis, axes_of, stride, typical
 from tvm_ep.compiler.ir.tensors import axes_in, new_index
 from tvm_ep.compiler.ir.term import Term, rewrite, walk
 from tvm_ep.compiler.kernels.loops import Loops
-from tvm_ep.compiler.passes.uses import Uses, value_at
+from tvm_ep.compiler.passes.uses import MOST_DIVISIONS, Uses, count_divisions, value_at
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ def lay_out(graph: Graph) -> None:
 def _is_view(value: Expr) -> bool:
     inner = [term for term in walk(value) if isinstance(term, Expr)]
     if value.op == "load":
-        return len(inner) == 1
+        return len(inner) == 1 and count_divisions(value) <= MOST_DIVISIONS
     return not any(term.op in ("load", "reduce") for term in inner) and len(inner) <= _CHEAP
 
 

@@ -2,12 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from tvm_ep.compiler.ir.expr import Expr
 from tvm_ep.compiler.ir.graph import Graph, Step, Tensor
-from tvm_ep.compiler.ir.sizes import Axis, Size
-from tvm_ep.compiler.ir.term import substitute
+from tvm_ep.compiler.ir.sizes import Axis, Call, Size
+from tvm_ep.compiler.ir.term import substitute, walk
 from tvm_ep.compiler.kernels.loops import Loops
+
+MOST_OPERATIONS = 160
+"""In a fused kernel. It keeps compile time linear, and the recursion shallow."""
+
+MOST_DIVISIONS = 8
+"""In the indices of one fused tensor."""
 
 
 class Uses:
@@ -37,6 +44,15 @@ def value_at(step: Step, index: Sequence[Size]) -> Expr:
     """What a definition gives the element at an index."""
     pairs = zip(step.kernel.store.args[1:], index, strict=True)
     return substitute(step.kernel.value, {axis: i for axis, i in pairs if isinstance(axis, Axis)})
+
+
+def count_operations(value: Any) -> int:
+    return sum(isinstance(term, Expr) for term in walk(value))
+
+
+def count_divisions(value: Any) -> int:
+    """In its indices. Those of a chain of reshapes multiply, unless something ends the chain."""
+    return sum(isinstance(term, Call) and bool(term.axes) for term in walk(value))
 
 
 def joined(*steps: Step) -> tuple[str, ...]:
