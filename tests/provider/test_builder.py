@@ -26,6 +26,21 @@ def test_a_warm_start_imports_no_compiler():
     assert run_python(script, env=os.environ | {"PATH": ""}) == "tvm_ep.compiler.settings"
 
 
+def test_the_compiler_can_be_imported_after_a_warm_start():
+    """Its import takes a backtrace, which opens each loaded library again by its path."""
+    tvm_session(dense())
+    script = """
+        import tempfile
+        from tests.provider.models import dense
+        from tests.support import tvm_session
+        session = tvm_session(dense())
+        empty_files = [tempfile.TemporaryFile() for _ in range(8)]
+        import tvm
+        print(session.report().compiles)
+    """
+    assert run_python(script) == "0"
+
+
 def test_all_that_shapes_the_code_is_in_the_key(empty_cache_dir, monkeypatch):
     def compiles(scale=2.0, **options):
         model = parse("g (float[n, 8] x) => (float[n, 8] y) { y = Mul(x, k) }", k=np.float32(scale))

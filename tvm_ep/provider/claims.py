@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_NOT_WORTH_IT = "it only moves data, which is not worth a partition of its own"
+_NOT_WORTH_IT = "it only moves data or computes sizes, which is not worth a partition of its own"
 _UNUSED = "nothing reads its result"
 
 

@@ -1,10 +1,11 @@
 """A `Program`'s code, loaded into this process."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tvm_ffi
@@ -64,10 +65,9 @@ class Library:
 
 def _load(code: bytes, parallel_launch: int) -> tvm_ffi.Module:
     """From memory, so that no folder has to be writable or to allow execution."""
-    with open(os.memfd_create("tvm_ep"), "wb") as file:
+    with open(os.memfd_create("tvm_ep"), "wb") as file, _passing_path(file.fileno()) as path:
         file.write(code)
         file.flush()
-        path = _unique_path(file.fileno())
         module = tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(path, "so")
         symbols = ctypes.CDLL(path)
     if hasattr(symbols, "__TVMBackendParallelLaunch"):
@@ -76,13 +76,19 @@ def _load(code: bytes, parallel_launch: int) -> tvm_ffi.Module:
     return module
 
 
-def _unique_path(descriptor: int) -> str:
-    """A spelling of the descriptor's path that this process has never used.
+@contextlib.contextmanager
+def _passing_path(descriptor: int) -> Iterator[str]:
+    """A path to the descriptor that was never used before, and that leads nowhere afterwards.
 
-    Descriptors are reused, and dlopen answers a path that it knows with the library it already has.
+    Descriptors are reused. dlopen answers a path that it knows with the library it already has. And
+    a backtrace, such as tvm-ffi takes for any error, maps whatever file is then at that path.
     """
     detour = "".join("./" if bit == "1" else "/" for bit in f"{next(_serial_numbers):b}")
-    return f"/proc/self/fd/{detour}{descriptor}"
+    folder = os.open("/proc/self/fd", os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{folder}/{detour}{descriptor}"
+    finally:
+        os.close(folder)
 
 
 @functools.cache

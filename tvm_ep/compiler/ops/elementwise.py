@@ -10,7 +10,7 @@ import numpy as np
 from tvm_ep.compiler.ir.expr import Expr, apply, clamp, const, fma, larger, smaller, where
 from tvm_ep.compiler.ir.graph import Tensor
 from tvm_ep.compiler.ir.sizes import typical
-from tvm_ep.compiler.ir.tensors import arithmetic, cast, check, pointwise
+from tvm_ep.compiler.ir.tensors import arithmetic, as_half, cast, check, pointwise
 from tvm_ep.compiler.ops.operands import scalar, slower_if, supported_if
 from tvm_ep.compiler.ops.registry import elementwise, lowers, moves
 from tvm_ep.compiler.signature import ANY, FLOATS, INTEGERS, NUMBERS, dtype_of
@@ -130,6 +130,8 @@ def is_inf(x: Expr, *, detect_negative: int = 1, detect_positive: int = 1) -> Ex
 
 @lowers("Where", dtypes=("bool",), widens=False)
 def where_(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    if x.unrounded or y.unrounded:
+        return as_half(pointwise(where, condition, cast(x, "float32"), cast(y, "float32")))
     return pointwise(where, condition, x, y)
 
 
