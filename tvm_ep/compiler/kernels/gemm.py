@@ -167,8 +167,10 @@ class Gemm(Kernel):
     ) -> None:
         """Takes a panel in parts: several short taps at once, or a long one in pieces."""
         taps, steps = self.tap.extent, self.depth.extent // tile.group
+        is_reused = minimum(rows - 1, 1)  # a single row reads a panel once, and best in one go
         pieces = maximum(ceildiv(steps, self.depth_block), 1)
-        piece = ceildiv(steps, pieces)
+        pieces = pieces if pieces == 1 else code.index(maximum(pieces * is_reused, 1))
+        piece = code.index(ceildiv(steps, pieces))
         bundle = max(self.depth_block // steps, 1) if isinstance(steps, int) and steps else 1
         groups = maximum(ceildiv(taps, bundle), 1)
         with code.loop(groups) as group, code.loop(pieces) as part:

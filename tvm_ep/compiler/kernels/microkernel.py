@@ -184,10 +184,9 @@ class _Multiply:
             _Pass(code, tile, given, height, number, paces).emit(unrolled if tile.group == 1 else 1)
         for rest in range(1, height):
             last = _Pass(code, tile, given, rest, whole, paces)
-            chains = min(-(-_SUMS_IN_FLIGHT // (rest * tile.vectors)), _MOST_UNROLLED)
-            fits = chains * rest * tile.vectors <= height * tile.vectors
+            chains = min(height // rest, _MOST_UNROLLED)
             with code.when(lift(given.rows - whole * height).equals(rest)):
-                if chains == 1 or tile.group > 1 or not fits:
+                if chains == 1 or tile.group > 1 or rest * tile.vectors >= _SUMS_IN_FLIGHT:
                     last.emit()
                     continue
                 # Chains round differently, and equal rows of one matrix should stay equal.
