@@ -16,9 +16,10 @@ from tvm_ep.runtime import cpu
 from tvm_ep.runtime.program import Entry, Program
 
 _CPU_DEVICE, _POOLED_ALLOCATOR = 1, 2  # in the VM's numbering
+_CLOSE_ON_EXEC = 1
 
 _serial_numbers = itertools.count(1)
-_dlclose = ctypes.CDLL(None).dlclose
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def refusal(architecture: str, features: Iterable[str]) -> str | None:
@@ -65,14 +66,17 @@ class Library:
 
 def _load(code: bytes, parallel_launch: int) -> tvm_ffi.Module:
     """From memory, so that no folder has to be writable or to allow execution."""
-    with open(os.memfd_create("tvm_ep"), "wb") as file, _passing_path(file.fileno()) as path:
+    descriptor = _libc.memfd_create(b"tvm_ep", _CLOSE_ON_EXEC)  # conda's `os` module lacks it
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "a file in memory")
+    with open(descriptor, "wb") as file, _passing_path(descriptor) as path:
         file.write(code)
         file.flush()
         module = tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(path, "so")
         symbols = ctypes.CDLL(path)
     if hasattr(symbols, "__TVMBackendParallelLaunch"):
         ctypes.c_void_p.in_dll(symbols, "__TVMBackendParallelLaunch").value = parallel_launch
-    _dlclose(ctypes.c_void_p(symbols._handle))  # ctypes never would; `module` holds it open
+    _libc.dlclose(ctypes.c_void_p(symbols._handle))  # ctypes never would; `module` holds it open
     return module
 
 
