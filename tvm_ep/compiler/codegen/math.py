@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tvm_ep.compiler.ir.expr import (
+    ROUNDER,
     Expr,
     apply,
     by_reciprocals,
@@ -19,7 +20,6 @@ from tvm_ep.compiler.ir.expr import (
     where,
 )
 
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _LN2_HIGH = 0.693359375  # few enough bits that a multiple of it is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
@@ -69,15 +69,15 @@ def _power_of_two(exponent: Expr) -> Expr:
 
 def _split(x: Expr, bias: int = 0) -> tuple[Expr, Expr]:
     """r, and bits that end in n + bias, with exp(x) = exp(r) * 2**n."""
-    shifted = fma(x, 1 / math.log(2), _ROUNDER + bias)
-    whole = shifted - (_ROUNDER + bias)
+    shifted = fma(x, 1 / math.log(2), ROUNDER + bias)
+    whole = shifted - (ROUNDER + bias)
     return fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x)), shifted.reinterpret("int32")
 
 
 def _split_exp(x: Expr) -> tuple[Expr, Expr]:
     """m and n with exp(x) = (1 + m) * 2**n."""
     rest, bits = _split(x)
-    return rest * _polynomial(rest, _EXPM1), bits - const(_ROUNDER, "float32").reinterpret("int32")
+    return rest * _polynomial(rest, _EXPM1), bits - const(ROUNDER, "float32").reinterpret("int32")
 
 
 def _factors_of_exp(x: Expr) -> tuple[Expr, Expr]:

@@ -13,6 +13,9 @@ from tvm_ep.compiler.ir.term import Term, interned, rewrite, walk
 
 Value = Union["Expr", Sym, bool, int, float]
 
+ROUNDER = 1.5 * 2**23
+"""Adding it to a float32 leaves the nearest integer in the low bits."""
+
 _PREDICATES = {"less", "less_equal", "equal", "is_nan"}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -140,6 +140,11 @@ class Graph:
         """The tensors that must be in memory, whoever else reads them."""
         flags = (flag for step in self.steps for flag, _ in step.branch)
         return {*self.outputs, *flags, self.status}
+
+    def replace(self, replacements: Mapping[Step, Step | None]) -> None:
+        """Puts other steps in the place of some. None removes one."""
+        steps = (replacements.get(step, step) for step in self.steps)
+        self.steps = [step for step in steps if step is not None]
 
     def rebuilding(self) -> Iterator[Step]:
         """Takes the steps out and yields them in turn, for a pass that adds each one back."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ep.compiler.ir.expr import Expr, const, larger, smaller, where
+from tvm_ep.compiler.ir.expr import ROUNDER, Expr, const, larger, smaller, where
 from tvm_ep.compiler.ir.graph import Tensor, sizes
 from tvm_ep.compiler.ir.sizes import ceildiv
 from tvm_ep.compiler.ir.tensors import (
@@ -25,7 +25,6 @@ from tvm_ep.compiler.ops.registry import lowers
 from tvm_ep.compiler.signature import dtype_of
 
 _BYTES = ("uint8", "int8")
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _CODES = (*_BYTES, "uint16", "int16")
 
 
@@ -53,7 +52,7 @@ def _code(real: Expr, zero: Expr) -> Expr:
     limits = np.iinfo(zero.dtype)
     low, high = (limit - zero.astype(real.dtype) for limit in (limits.min, limits.max))
     real = where(real > low, real, low)
-    rounded = (where(real < high, real, high) + _ROUNDER).reinterpret("int32")
+    rounded = (where(real < high, real, high) + ROUNDER).reinterpret("int32")
     return rounded.astype(zero.dtype) + zero
 
 

@@ -20,8 +20,7 @@ def fuse_attention(graph: Graph) -> None:
             fused = Step(kernel, joined(first, middle, last), last.branch)
             if {*first.writes, *middle.writes}.isdisjoint(fused.reads):
                 replaced |= {first: None, middle: None, last: fused}
-    steps = (replaced.get(step, step) for step in graph.steps)
-    graph.steps = [step for step in steps if step is not None]
+    graph.replace(replaced)
 
 
 def _is_plain(kernel: Gemm) -> bool:

@@ -28,8 +28,7 @@ def fuse_epilogues(graph: Graph) -> None:
             absorbed, fused = _grow(step, uses, replaced)
             # It runs where its last step did, by when all that the epilogue reads is ready.
             replaced |= dict.fromkeys(absorbed[:-1]) | {absorbed[-1]: fused}
-    steps = (replaced.get(step, step) for step in graph.steps)
-    graph.steps = [step for step in steps if step is not None]
+    graph.replace(replaced)
 
 
 def _grow(start: Step, uses: Uses, taken: dict[Step, Step | None]) -> tuple[list[Step], Step]:
