@@ -7,7 +7,7 @@ execute_process(
   OUTPUT_VARIABLE TVM_FFI_INCLUDE OUTPUT_STRIP_TRAILING_WHITESPACE)
 
 # The shim links neither ORT, which hands it a table of functions, nor tvm-ffi, which is loaded first.
-file(GLOB SOURCES tvm_ep/provider/native/*.c)
+file(GLOB SOURCES tvm_ep/runtime/native/*.c)
 add_library(shim MODULE ${SOURCES})
 set_target_properties(shim PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
 target_compile_options(shim PRIVATE -Wall)

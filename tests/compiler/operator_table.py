@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 
 from tests.support import parse
-from tvm_ep.compiler.analysis import analyse
-from tvm_ep.compiler.ops.registry import OPERATORS
-from tvm_ep.compiler.signature import ANY, FLOATS, INTEGERS, NUMBERS
+from tvm_ep.compiler.frontend.analysis import analyse
+from tvm_ep.compiler.frontend.ops.registry import OPERATORS
+from tvm_ep.compiler.frontend.signature import ANY, FLOATS, INTEGERS, NUMBERS
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 

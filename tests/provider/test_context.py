@@ -129,7 +129,7 @@ def test_a_moved_group_loads_with_no_compiler_no_linker_and_no_cache(tmp_path):
         sessions = [load(f"{s}_ctx.onnx", f"{s}.onnx", rows(3, 256), **TRUSTED) for s in stems]
         first, second = (each._provider.partitions[0].variants[0].weights[0] for each in sessions)
         print(first is second, "m1_tvm.bin" in open("/proc/self/maps").read())
-        print("tvm" in sys.modules, "tvm_ep.compiler.analysis" in sys.modules)
+        print("tvm" in sys.modules, "tvm_ep.compiler.frontend.analysis" in sys.modules)
     """
     environment = os.environ | {"PATH": "", "TVM_EP_CACHE_DIR": str(tmp_path / "cache")}
     assert run_python(script, moved, env=environment).split() == ["True", "True", "False", "False"]

@@ -12,8 +12,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 import tvm_ep
 from tests.provider.models import broadcast, dense, mixed, rows, run_python
 from tests.support import check, random, tvm_session
-from tvm_ep.provider import progress
-from tvm_ep.provider.builder import Builder
+from tvm_ep.build import progress
+from tvm_ep.build.builder import Builder
 from tvm_ep.provider.provider import Provider
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import onnx
 
 from tvm_ep.compiler.dump import dump
+from tvm_ep.compiler.frontend.lowering import lower_partition
 from tvm_ep.compiler.ir.graph import Graph
-from tvm_ep.compiler.lowering import lower_partition
 from tvm_ep.compiler.passes.attention import fuse_attention
 from tvm_ep.compiler.passes.epilogues import fuse_epilogues
 from tvm_ep.compiler.passes.inline import inline
@@ -44,7 +44,7 @@ os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 @dataclass(frozen=True)
-class Source:
+class PartitionSource:
     """A partition. With example inputs, it is compiled to fit those rather than the usual case."""
 
     model: onnx.ModelProto
@@ -52,13 +52,13 @@ class Source:
 
 
 def compile_program(
-    sources: Sequence[Source],
+    sources: Sequence[PartitionSource],
     settings: Settings,
     progress: Callable[[int, int], None] | None = None,
 ) -> Program:
     graphs = [lower_partition(source.model, source.example, settings) for source in sources]
     # Only now, since an invalid example has raised without the seconds that `import tvm` takes.
-    from tvm_ep.compiler.codegen.program import generate
+    from tvm_ep.compiler.program.generate import generate
 
     with _compiling:
         for number, graph in enumerate(graphs):

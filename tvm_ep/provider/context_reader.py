@@ -14,14 +14,14 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from tvm_ep.build.builder import Builder
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.errors import OptionError
 from tvm_ep.options import Options
 from tvm_ep.provider import values
-from tvm_ep.provider.builder import Builder
 from tvm_ep.provider.context_format import CODE_OPTIONS, SOURCES, StoredPartition, StoredWeight
 from tvm_ep.provider.ort_api import Handle
-from tvm_ep.provider.partition import Code, Compiled, FusedNode
+from tvm_ep.provider.partition import Compiled, FusedNode, LoadedProgram
 from tvm_ep.provider.session_config import SessionConfig
 from tvm_ep.runtime import library, records, store
 from tvm_ep.runtime.archive import Archive, FormatError
@@ -77,7 +77,9 @@ class ContextReader:
         if codes := self._stored_code(loaded, settings):
             numbers = [each.stored.entry for each in loaded]
         else:
-            code = Code(builder.program([each.model for each in loaded], settings), settings)
+            code = LoadedProgram(
+                builder.program([each.model for each in loaded], settings), settings
+            )
             codes, numbers = [code] * len(loaded), list(range(len(loaded)))
         return [
             Compiled(each.model, each.weights, each.stored.late_weights, code, entry)
@@ -142,18 +144,20 @@ class ContextReader:
             raise FormatError(f"cannot use {loaded.payload.description}: {error}") from None
         return dataclasses.replace(asked, **{name: getattr(stored, name) for name in inherited})
 
-    def _stored_code(self, loaded: Sequence[_Loaded], settings: Settings) -> list[Code] | None:
+    def _stored_code(
+        self, loaded: Sequence[_Loaded], settings: Settings
+    ) -> list[LoadedProgram] | None:
         """Each partition's code from the file, or None if we have to compile the stored graphs."""
         if not self._options.trust_context:
             logger.info("trust_context is not set, so the context model's own code is not used")
             return None
-        codes: dict[str, Code] = {}
+        codes: dict[str, LoadedProgram] = {}
         for each in loaded:
             name, reason = each.stored.program, self._mismatch(each.stored)
             if not reason and name not in codes:
                 with _blaming(each.payload.description):
                     program = records.load(Program, each.payload.archive, name)
-                codes[name] = Code(program, settings)
+                codes[name] = LoadedProgram(program, settings)
                 reason = library.refusal(program.architecture, program.cpu_features)
             if reason:
                 logger.warning("not using the code in %s: %s", each.payload.description, reason)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ _Scope = ChainMap[str, str]  # from ORT's name for a value to ours
 
 
 @dataclass(frozen=True)
-class Graph:
+class OrtGraph:
     """Some of ORT's nodes, as a model.
 
     Whatever the nodes read from outside is a graph input or an initializer. The initializers of
@@ -37,44 +37,21 @@ class Graph:
     obstacles: dict[int, str]  # why the node at an index cannot be ours, whatever it computes
 
 
-def read_offer(graph: Handle, is_overridden: Callable[[str], bool]) -> Graph:
+def read_offer(graph: Handle, is_overridden: Callable[[str], bool]) -> OrtGraph:
     """A whole graph, with all that ORT knows of its tensors."""
     nodes, outputs = api.handles("Graph_GetNodes", graph), api.handles("Graph_GetOutputs", graph)
     return _Reader(is_overridden, with_value_info=True).read(graph, nodes, outputs)
 
 
-def read_parent(graph: Handle, parent: Handle, is_overridden: Callable[[str], bool]) -> Graph:
+def read_parent(graph: Handle, parent: Handle, is_overridden: Callable[[str], bool]) -> OrtGraph:
     """The node that holds a subgraph, alone: ORT does not show the graph around it."""
     outputs = api.handles("Node_GetOutputs", parent)
     return _Reader(is_overridden, with_value_info=True).read(graph, [parent], outputs)
 
 
-def read_partition(graph: Handle, fused: Handle, is_overridden: Callable[[str], bool]) -> Graph:
+def read_partition(graph: Handle, fused: Handle, is_overridden: Callable[[str], bool]) -> OrtGraph:
     nodes, outputs = api.handles("Graph_GetNodes", graph), api.handles("Node_GetOutputs", fused)
     return _Reader(is_overridden, with_value_info=False).read(graph, nodes, outputs)
-
-
-def subgraphs(node: NodeProto) -> list[GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
-
-
-def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    """The nodes, and those in their subgraphs."""
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node):
-            yield from all_nodes(graph.node)
-
-
-def operands(node: NodeProto) -> Iterator[str]:
-    """The names that a node reads from the graph it is in, through its subgraphs too."""
-    yield from filter(None, node.input)
-    for graph in subgraphs(node):
-        local = {value.name for value in graph.input}
-        local.update(name for inner in graph.node for name in inner.output)
-        read = [name for inner in graph.node for name in operands(inner)]
-        read += (value.name for value in graph.output)
-        yield from (name for name in read if name not in local)
 
 
 class _Reader:
@@ -88,7 +65,7 @@ class _Reader:
         self._obstacle: str | None = None  # of the top-level node being read
         self._subgraph_numbers = itertools.count(1)
 
-    def read(self, source: Handle, nodes: Sequence[Handle], outputs: Sequence[Handle]) -> Graph:
+    def read(self, source: Handle, nodes: Sequence[Handle], outputs: Sequence[Handle]) -> OrtGraph:
         model = onnx.ModelProto(ir_version=_IR_VERSION)
         graph, scope = model.graph, _Scope()
         obstacles: dict[int, str] = {}
@@ -107,7 +84,7 @@ class _Reader:
         for domain, version in sorted(_opsets(source).items()):
             if domain in self._domains:
                 model.opset_import.add(domain=domain, version=version)
-        return Graph(model, nodes, weights, overridden, obstacles)
+        return OrtGraph(model, nodes, weights, overridden, obstacles)
 
     def _read_node(self, handle: Handle, graph: GraphProto, scope: _Scope) -> NodeProto:
         node = graph.node.add(

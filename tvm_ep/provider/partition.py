@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
+from tvm_ep.build.builder import Builder
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.errors import CompileError, InvalidInputError, TvmEpError
 from tvm_ep.provider import ort_api as api
 from tvm_ep.provider import shim, values
-from tvm_ep.provider.builder import Builder
 from tvm_ep.provider.ort_api import Handle
 from tvm_ep.runtime.library import Library
 from tvm_ep.runtime.lock import ProcessLock
@@ -27,7 +27,7 @@ _MAX_SHAPING_INTEGERS = 64
 _MAX_SHAPING_FLOATS = 16
 
 
-class Code:
+class LoadedProgram:
     """A program, loaded when first needed: an export for another CPU never loads it."""
 
     def __init__(self, program: Program, settings: Settings) -> None:
@@ -46,7 +46,7 @@ class Compiled:
     model: onnx.ModelProto
     weights: Mapping[str, Weight]
     late_weights: tuple[str, ...]  # those that stay with ORT, and show only in a run
-    code: Code
+    code: LoadedProgram
     entry: Entry
 
 
@@ -90,7 +90,7 @@ class Partition:
         output_index = {name: index for index, name in enumerate(fused.outputs)}
         inputs = [_port(port, self._input_index) for port in compiled.entry.inputs]
         outputs = [_port(port, output_index) for port in compiled.entry.outputs]
-        ports = api.array(inputs + outputs, shim.Port)
+        ports = api.array(inputs + outputs, shim.NativePort)
         self.node: Handle = shim.new_node(
             host.provider, number, host.zero_copy, len(inputs), len(outputs), ports
         )
@@ -200,9 +200,9 @@ class Partition:
         return f" (with the shapes {', '.join(shapes)})"
 
 
-def _port(port: Port, ort_index: Mapping[str, int]) -> shim.Port:
+def _port(port: Port, ort_index: Mapping[str, int]) -> shim.NativePort:
     onnx_type = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype))
-    return shim.Port(ort_index[port.name], onnx_type)
+    return shim.NativePort(ort_index[port.name], onnx_type)
 
 
 def _signature(inputs: Sequence[Array]) -> object:

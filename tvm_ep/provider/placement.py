@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import onnx
 
-from tvm_ep.provider.builder import Builder
-from tvm_ep.provider.claims import Claims
-from tvm_ep.provider.graph import all_nodes, subgraphs
+from tvm_ep.build.builder import Builder
+from tvm_ep.build.claims import Claims
+from tvm_ep.build.nesting import all_nodes, subgraphs
 from tvm_ep.provider.partition import Partition
 from tvm_ep.report import Call, NodePlacement, Report
 from tvm_ep.runtime.program import KernelCall, Slot

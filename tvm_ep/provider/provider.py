@@ -4,16 +4,17 @@ import ctypes
 import os
 from collections.abc import Sequence
 
+from tvm_ep.build.builder import Builder
+from tvm_ep.build.claims import Claims, fix_input_shapes, warn_about_exclusions
+from tvm_ep.build.nesting import operands
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.errors import OptionError
 from tvm_ep.options import Options, warn_about_retired
 from tvm_ep.provider import context_reader, graph, placement, values
 from tvm_ep.provider import ort_api as api
-from tvm_ep.provider.builder import Builder
-from tvm_ep.provider.claims import Claims, fix_input_shapes, warn_about_exclusions
 from tvm_ep.provider.context_writer import ContextWriter
 from tvm_ep.provider.ort_api import Handle
-from tvm_ep.provider.partition import Code, Compiled, FusedNode, Host, Partition
+from tvm_ep.provider.partition import Compiled, FusedNode, Host, LoadedProgram, Partition
 from tvm_ep.provider.session_config import SessionConfig
 from tvm_ep.report import Report
 from tvm_ep.runtime import tuning_log
@@ -115,18 +116,24 @@ class Provider:
         if self._greedy:
             return True  # an If that stayed with ORT would be an error anyway
         alone = graph.read_parent(subgraph, parent, self._config.is_overridden)
-        claims = self._builder.claims(alone, is_model=False, greedy=True)
+        claims = self._builder.claims(alone.model, alone.obstacles, is_model=False, greedy=True)
         self._placement.record(alone.model.graph, claims)
         return bool(claims.groups)
 
-    def _claim_subgraph(self, offer: graph.Graph, parent: Handle) -> Claims:
+    def _claim_subgraph(self, offer: graph.OrtGraph, parent: Handle) -> Claims:
         if api.text("Node_GetOperatorType", parent) == "SequenceMap":
-            return Claims.none(offer, "ORT cannot expand a SequenceMap that holds a partition")
+            return Claims.none(
+                offer.model, "ORT cannot expand a SequenceMap that holds a partition"
+            )
         if self._writer:
-            return Claims.none(offer, "ORT cannot write a subgraph's partitions to a context model")
-        return self._builder.claims(offer, is_model=False, greedy=self._greedy)
+            return Claims.none(
+                offer.model, "ORT cannot write a subgraph's partitions to a context model"
+            )
+        return self._builder.claims(
+            offer.model, offer.obstacles, is_model=False, greedy=self._greedy
+        )
 
-    def _claim_main_graph(self, handle: Handle, offer: graph.Graph) -> Claims:
+    def _claim_main_graph(self, handle: Handle, offer: graph.OrtGraph) -> Claims:
         is_context = [context_reader.is_ours(node) for node in offer.model.graph.node]
         if any(is_context):  # nothing else is claimed, so that loading needs no compiler
             if self._writer:
@@ -136,12 +143,16 @@ class Provider:
 
         if self._writer and self.partitions:
             # ORT has inlined a function that we declined. It keeps only the last compile's nodes.
-            return Claims.none(offer, "ORT inlined it after the context's partitions were made")
+            return Claims.none(
+                offer.model, "ORT inlined it after the context's partitions were made"
+            )
 
         declared = [values.name_of(info) for info in api.handles("Graph_GetInputs", handle)]
         fix_input_shapes(offer.model.graph, declared, self._options)
         warn_about_exclusions(offer.model.graph, self._options.exclude_ops)
-        claims = self._builder.claims(offer, is_model=True, greedy=self._greedy)
+        claims = self._builder.claims(
+            offer.model, offer.obstacles, is_model=True, greedy=self._greedy
+        )
         if self._writer:
             self._writer.begin(api.text("Graph_GetModelPath", handle))
             if not claims.groups:  # no compile follows, and a group may be waiting for this model
@@ -152,18 +163,20 @@ class Provider:
     def _freezes(self) -> bool:
         return self._options.freeze_weights or self._writer is not None
 
-    def _can_drop_weights(self, offer: graph.Graph, group: Sequence[int]) -> bool:
+    def _can_drop_weights(self, offer: graph.OrtGraph, group: Sequence[int]) -> bool:
         """ORT frees dropped weights. Others are inputs of the fused node, as overrides must be."""
         nodes = [offer.model.graph.node[index] for index in group]
         if context_reader.is_ours(nodes[0]) or not self._freezes:
             return False
-        return all(offer.overridden.isdisjoint(graph.operands(node)) for node in nodes)
+        return all(offer.overridden.isdisjoint(operands(node)) for node in nodes)
 
-    def _compile(self, parts: Sequence[graph.Graph], fused: Sequence[FusedNode]) -> list[Compiled]:
+    def _compile(
+        self, parts: Sequence[graph.OrtGraph], fused: Sequence[FusedNode]
+    ) -> list[Compiled]:
         for part in parts:
             self._claims.describe_boundary(part.model.graph)
         program = self._builder.program([part.model for part in parts], self._settings)
-        code = Code(program, self._settings)
+        code = LoadedProgram(program, self._settings)
 
         compiled = []
         for part, node, entry in zip(parts, fused, program.entries, strict=True):

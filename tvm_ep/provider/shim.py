@@ -25,7 +25,7 @@ class Method(IntEnum):
     RAISE_WRONG_TYPE = 5
 
 
-class Port(ctypes.Structure):
+class NativePort(ctypes.Structure):
     """An input or output of a node, as in compute.c."""
 
     _fields_ = (("ort_index", c_size_t), ("onnx_type", c_int))

@@ -31,7 +31,7 @@ def as_bytes(data: bytes | memoryview | Array) -> memoryview:
 def toolchain() -> str:
     """The software that generates code. Our source counts, as a checkout keeps its version."""
     package = Path(__file__).resolve().parents[1]
-    layers = ("compiler", "provider", "runtime")
+    layers = ("build", "compiler", "provider", "runtime")
     files = sorted(path for layer in layers for path in (package / layer).rglob("*.py"))
     source = digest(*(path.read_bytes() for path in files))
     version = importlib.metadata.version

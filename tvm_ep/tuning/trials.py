@@ -94,7 +94,7 @@ class _Bench:
     """The worker's side."""
 
     def __init__(self, job: Job) -> None:
-        from tvm_ep.compiler.target import resolve_target
+        from tvm_ep.compiler.cpu.target import resolve_target
 
         self.job = job
         self.cpu = resolve_target(Options.parse(job.provider_options).target).name

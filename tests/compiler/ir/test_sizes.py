@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.compiler.fuzz.scale import examples
 from tvm_ep.compiler.ir import sizes
 from tvm_ep.compiler.ir.expr import below
-from tvm_ep.compiler.ir.sizes import Axis, Call, Polynomial, Symbol
+from tvm_ep.compiler.ir.sizes import Axis, Polynomial, SizeFunction, Symbol
 from tvm_ep.compiler.ir.tensors import regroup
 
 N, M, SIGNED = Symbol("n"), Symbol("m"), Symbol("s", signed=True)
@@ -25,7 +25,7 @@ def evaluate(size, values):
     if isinstance(size, Polynomial):
         terms = size.terms.items()
         return sum(c * math.prod(evaluate(atom, values) for atom in atoms) for atoms, c in terms)
-    if isinstance(size, Call):
+    if isinstance(size, SizeFunction):
         a, b = (evaluate(arg, values) for arg in size.args)
         return {"minimum": min(a, b), "maximum": max(a, b), "floordiv": a // max(b, 1)}[size.name]
     return values[size]

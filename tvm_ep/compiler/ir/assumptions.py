@@ -112,7 +112,7 @@ class Assumptions:
                 result[axis] = self._broadcast(result[axis], size)
         return tuple(result)
 
-    def is_stretched(self, size: Size, to: Size) -> bool:
+    def is_broadcast(self, size: Size, to: Size) -> bool:
         """Of a size that `broadcast` has taken: whether it is a 1 that is repeated."""
         return size == 1 or (self.has_example and self._value(size) != self._value(to))
 

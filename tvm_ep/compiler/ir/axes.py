@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from tvm_ep.compiler.ir.expr import Expr
-from tvm_ep.compiler.ir.sizes import Axis, Call, axes_of, stride, typical
+from tvm_ep.compiler.ir.sizes import Axis, SizeFunction, axes_of, stride, typical
 from tvm_ep.compiler.ir.term import substitute, walk
 
 T = TypeVar("T")
@@ -33,7 +33,12 @@ def split_axes(value: T, axes: Sequence[Axis]) -> tuple[T, list[Axis]]:
     """Makes two axes of the last, if it is divided into long runs, whose reads may be dense."""
     last = axes[-1] if axes else None
     for term in walk(value):
-        if last and isinstance(term, Call) and term.name == "floordiv" and term.args[0] is last:
+        if (
+            last
+            and isinstance(term, SizeFunction)
+            and term.name == "floordiv"
+            and term.args[0] is last
+        ):
             length = term.args[1]
             if (
                 last.extent % length == 0
@@ -53,7 +58,7 @@ def merge_axes(value: T, axes: Sequence[Axis]) -> tuple[T, list[Axis]]:
         both = Axis(merged[-1].extent * inner.extent)
         outer = both // inner.extent
         joined = substitute(value, {merged[-1]: outer, inner: both - outer * inner.extent})
-        if any(isinstance(term, Call) and both in term.axes for term in walk(joined)):
+        if any(isinstance(term, SizeFunction) and both in term.axes for term in walk(joined)):
             merged.append(inner)
         else:
             value, merged[-1] = joined, both

@@ -24,12 +24,12 @@ def _operator(op: str, swap: bool = False) -> Callable[[Expr, Value], Expr]:
 
 
 class Expr(Term):
-    """An operation and its arguments. `codegen.operations` lists the arithmetic ones. The rest:
+    """An operation and its arguments. `tir.operations` lists the arithmetic ones. The rest:
 
     const(value)                     index(size), negative(size)
     load(tensor, *indices)           read(memory, offset), which a load becomes once laid out
     reduce(kind, body, *axes)        guarded(condition, value, otherwise), which is lazy
-    hole(name), which a kernel fills     register(handle), made during code generation
+    accumulator(name), which a kernel fills     register(handle), made during code generation
     """
 
     def __init__(self, op: str, dtype: str, args: tuple[Any, ...]) -> None:
@@ -154,9 +154,9 @@ def as_index(value: Expr) -> Size:
     return interned(("computed", value), lambda: Computed((value,)))
 
 
-def hole(dtype: str, name: str = "") -> Expr:
+def accumulator(dtype: str, name: str = "") -> Expr:
     """Stands for a kernel's raw result, or for one of several, in an expression that uses it."""
-    return node("hole", dtype, name)
+    return node("accumulator", dtype, name)
 
 
 def _alike(values: Sequence[Value]) -> list[Expr]:
@@ -230,8 +230,8 @@ def reductions(value: Any) -> list[Expr]:
 
 
 def fill(value: Expr, result: Expr, name: str = "") -> Expr:
-    """Puts a kernel's raw result in the place of the hole."""
-    gap = hole(result.dtype, name)
+    """Puts a kernel's raw result in the place of the accumulator."""
+    gap = accumulator(result.dtype, name)
     return rewrite(value, lambda term, _: result if term is gap else None)
 
 

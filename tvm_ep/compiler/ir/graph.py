@@ -20,7 +20,7 @@ from tvm_ep.runtime.program import Fault
 from tvm_ep.runtime.recipe import Array, Recipe
 
 if TYPE_CHECKING:
-    from tvm_ep.compiler.ir.kernel import Kernel
+    from tvm_ep.compiler.ir.computation import Computation
 
 MOST_ELEMENTS = 1 << 56
 """No memory holds more, and offsets up to here cannot overflow."""
@@ -94,7 +94,7 @@ Branch = tuple[tuple[Tensor, bool], ...]
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    kernel: Kernel
+    computation: Computation
     nodes: tuple[str, ...]  # the ONNX nodes that it computes
     branch: Branch = ()
     # Of a step that only rearranges a tensor: where the element at an index of that tensor lands.
@@ -102,11 +102,13 @@ class Step:
 
     @cached_property
     def writes(self) -> tuple[Tensor, ...]:
-        return tuple(store.args[0] for store in self.kernel.stores)
+        return tuple(store.args[0] for store in self.computation.stores)
 
     @cached_property
     def reads(self) -> tuple[Tensor, ...]:
-        used = [load.args[0] for load in loads(self.kernel)] + [flag for flag, _ in self.branch]
+        used = [load.args[0] for load in loads(self.computation)] + [
+            flag for flag, _ in self.branch
+        ]
         return tuple(tensor for tensor in dict.fromkeys(used) if tensor not in self.writes)
 
 
@@ -127,8 +129,8 @@ class Graph:
     branch: Branch = ()
     slowness: str = ""  # why ORT would be much faster at the node that was lowered last
 
-    def add(self, kernel: Kernel) -> None:
-        self.steps.append(Step(kernel, self.nodes, self.branch))
+    def add(self, computation: Computation) -> None:
+        self.steps.append(Step(computation, self.nodes, self.branch))
 
     def stored_as(self, matrices: Tensor) -> str:
         """The type in which a matrix product's right-hand side is packed."""
@@ -162,7 +164,7 @@ class Graph:
             _current.reset(token)
 
     def __str__(self) -> str:
-        return "\n".join(f"{list(step.nodes)}\n    {step.kernel}" for step in self.steps)
+        return "\n".join(f"{list(step.nodes)}\n    {step.computation}" for step in self.steps)
 
 
 _current: ContextVar[Graph] = ContextVar("graph")

@@ -119,7 +119,7 @@ class Polynomial(Sym):
         return "(" + " + ".join("*".join(map(str, each)) for each in factors) + ")"
 
 
-class Call(Sym):
+class SizeFunction(Sym):
     """`floordiv`, `minimum` or `maximum` of two sizes, where nothing simpler is known."""
 
     def __init__(self, name: str, a: Size, b: Size) -> None:
@@ -157,7 +157,7 @@ def _from_terms(terms: dict[Monomial, int]) -> Size:
 
 
 def _call(name: str, a: Size, b: Size) -> Size:
-    return interned((name, a, b), lambda: Call(name, a, b))
+    return interned((name, a, b), lambda: SizeFunction(name, a, b))
 
 
 def total(sizes: Iterable[Size]) -> Size:
@@ -202,7 +202,7 @@ def never_negative(size: Size) -> bool:
 def _limits(atom: Sym, upper: bool) -> tuple[Size, ...]:
     if isinstance(atom, Axis) and upper:
         return (atom.extent - 1,)
-    if isinstance(atom, Call) and atom.name == "minimum" and upper:
+    if isinstance(atom, SizeFunction) and atom.name == "minimum" and upper:
         return atom.args
     return ()
 
@@ -231,7 +231,7 @@ def floordiv(a: Size, b: Size) -> Size:
     if rest == 0 or (never_negative(rest) and never_negative(b - 1 - rest)):
         return quotient
     common = math.gcd(*b.terms.values())
-    if common > 1 and not isinstance(reduced := floordiv(a, common), Call):
+    if common > 1 and not isinstance(reduced := floordiv(a, common), SizeFunction):
         return floordiv(reduced, floordiv(b, common))
     return _call("floordiv", a, b)
 
@@ -254,7 +254,11 @@ def _divide_by_constant(a: Sym, divisor: int) -> Size:
             return quotient + floordiv(coarse, divisor // factor)
     shift = rest.terms.get((), 0)
     inner = rest - shift
-    if isinstance(inner, Call) and inner.name == "floordiv" and isinstance(inner.args[1], int):
+    if (
+        isinstance(inner, SizeFunction)
+        and inner.name == "floordiv"
+        and isinstance(inner.args[1], int)
+    ):
         dividend, first = inner.args
         return quotient + floordiv(dividend + shift * first, first * divisor)
     return quotient + _call("floordiv", rest, divisor)
@@ -318,7 +322,7 @@ def unravel(flat: Size, shape: Sequence[Size]) -> Shape:
 def typical(size: Size) -> int:
     """The value that a size would have if every unknown had the typical size."""
     value = rewrite(
-        size, lambda term, _: None if isinstance(term, Polynomial | Call) else TYPICAL_SIZE
+        size, lambda term, _: None if isinstance(term, Polynomial | SizeFunction) else TYPICAL_SIZE
     )
     assert isinstance(value, int)
     return value

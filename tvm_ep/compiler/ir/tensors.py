@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from tvm_ep.compiler.cpu.loops import Check, Loops
 from tvm_ep.compiler.ir.expr import Expr, Value, below, const, guarded, inside, lift, reduce, where
 from tvm_ep.compiler.ir.folding import fold
 from tvm_ep.compiler.ir.graph import Tensor, current, sizes, weight
 from tvm_ep.compiler.ir.sizes import Axis, Shape, Size, Sym, product, ravel, unravel
-from tvm_ep.compiler.kernels.loops import Check, Loops
 from tvm_ep.runtime.program import Fault, Slot
 from tvm_ep.runtime.recipe import Array, Recipe
 
@@ -70,10 +70,10 @@ def from_sizes(content: Array | Sequence[Size], dtype: str = "int64") -> Tensor:
     return tensor
 
 
-def stretched(tensor: Tensor, shape: Sequence[Size]) -> Callable[[Sequence[Size]], Expr]:
+def broadcast_reader(tensor: Tensor, shape: Sequence[Size]) -> Callable[[Sequence[Size]], Expr]:
     """Reads a tensor as if it had been broadcast to a shape."""
     skipped = len(shape) - tensor.rank
-    repeats = list(map(sizes().is_stretched, tensor.shape, shape[skipped:]))
+    repeats = list(map(sizes().is_broadcast, tensor.shape, shape[skipped:]))
     return lambda index: tensor[
         [0 if repeat else i for repeat, i in zip(repeats, index[skipped:], strict=True)]
     ]
@@ -81,7 +81,7 @@ def stretched(tensor: Tensor, shape: Sequence[Size]) -> Callable[[Sequence[Size]
 
 def pointwise(function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
     shape = sizes().broadcast(*(tensor.shape for tensor in tensors))
-    readers = [stretched(tensor, shape) for tensor in tensors]
+    readers = [broadcast_reader(tensor, shape) for tensor in tensors]
     return compute(shape, lambda *index: function(*(read(index) for read in readers)))
 
 

@@ -1,12 +1,12 @@
 """Finds a product, a softmax and a product in a row, however their epilogues scale and mask."""
 
+from tvm_ep.compiler.cpu.attention import Attention
+from tvm_ep.compiler.cpu.gemm import Gemm
+from tvm_ep.compiler.cpu.softmax import Softmax
 from tvm_ep.compiler.ir.expr import TRUE, Expr
 from tvm_ep.compiler.ir.graph import Graph, Step
 from tvm_ep.compiler.ir.sizes import Axis, Size, ravel
 from tvm_ep.compiler.ir.term import substitute
-from tvm_ep.compiler.kernels.attention import Attention
-from tvm_ep.compiler.kernels.gemm import Gemm
-from tvm_ep.compiler.kernels.softmax import Softmax
 from tvm_ep.compiler.passes.uses import Uses, joined
 
 
@@ -26,11 +26,13 @@ def fuse_attention(graph: Graph) -> None:
 def _is_plain(kernel: Gemm) -> bool:
     """Whether it multiplies two activations, with no taps and no padding."""
     is_weight = kernel.right.element.args[0].recipe is not None
-    return kernel.tap.extent == 1 and kernel.present & kernel.wanted is TRUE and not is_weight
+    return (
+        kernel.tap.extent == 1 and kernel.inside_input & kernel.is_stored is TRUE and not is_weight
+    )
 
 
 def _match(first: Step, middle: Step, last: Step) -> Attention | None:
-    scores, weights, mix = first.kernel, middle.kernel, last.kernel
+    scores, weights, mix = first.computation, middle.computation, last.computation
     if not (isinstance(scores, Gemm) and isinstance(weights, Softmax) and isinstance(mix, Gemm)):
         return None
     pairs = {scores.batch: mix.batch, scores.row: mix.row, scores.column: mix.depth}

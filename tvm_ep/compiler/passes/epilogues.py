@@ -24,7 +24,7 @@ def fuse_epilogues(graph: Graph) -> None:
     uses = Uses(graph)
     replaced: dict[Step, Step | None] = {}
     for step in graph.steps:
-        if step.kernel.takes_epilogue:
+        if step.computation.takes_epilogue:
             absorbed, fused = _grow(step, uses, replaced)
             # It runs where its last step did, by when all that the epilogue reads is ready.
             replaced |= dict.fromkeys(absorbed[:-1]) | {absorbed[-1]: fused}
@@ -34,7 +34,7 @@ def fuse_epilogues(graph: Graph) -> None:
 def _grow(start: Step, uses: Uses, taken: dict[Step, Step | None]) -> tuple[list[Step], Step]:
     """Follows the readers in order, and ends at the last one that leaves a single live result."""
     members: dict[Tensor, tuple[Expr, Expr]] = {
-        start.writes[0]: (start.kernel.store, start.kernel.value)
+        start.writes[0]: (start.computation.store, start.computation.value)
     }
     steps, best = [start], ([start], start)
     waiting = set(uses.readers[start.writes[0]])
@@ -57,7 +57,7 @@ def _grow(start: Step, uses: Uses, taken: dict[Step, Step | None]) -> tuple[list
         waiting.remove(step)
         # A trailing view costs nothing where it is, unless it would be a copy into an output.
         if not waiting and (not step.inverse or result in uses.pinned):
-            kernel = dataclasses.replace(start.kernel, store=result[index], value=value)
+            kernel = dataclasses.replace(start.computation, store=result[index], value=value)
             best = steps.copy(), Step(kernel, joined(*steps), start.branch)
         waiting.update(uses.readers[result])
     return best
@@ -67,14 +67,14 @@ def _position(step: Step, members: dict[Tensor, tuple[Expr, Expr]]) -> Sequence[
     """The one element of the step's result that the kernel's current element goes into."""
     if step.inverse:
         return step.inverse(members[step.reads[0]][0].args[1:])
-    own_index = step.kernel.store.args[1:]
+    own_index = step.computation.store.args[1:]
     found = set()
-    for load in loads(step.kernel.value):
+    for load in loads(step.computation.value):
         if load.args[0] in members:
             if load.args[1:] != own_index or load.args[0].shape != step.writes[0].shape:
                 return None
             found.add(members[load.args[0]][0].args[1:])
-    return found.pop() if len(found) == 1 and not reductions(step.kernel.value) else None
+    return found.pop() if len(found) == 1 and not reductions(step.computation.value) else None
 
 
 def _value(step: Step, index: Sequence[Size], members: dict[Tensor, tuple[Expr, Expr]]) -> Expr:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from tvm_ep.compiler.cpu.loops import Loops
 from tvm_ep.compiler.ir.expr import Expr, reductions
 from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, loads
 from tvm_ep.compiler.ir.sizes import Axis, product, typical
 from tvm_ep.compiler.ir.term import Term, parts, rewrite, walk
-from tvm_ep.compiler.kernels.loops import Loops
 from tvm_ep.compiler.passes.uses import (
     MOST_DIVISIONS,
     MOST_OPERATIONS,
@@ -49,17 +49,17 @@ class _Group:
 
 def inline(graph: Graph) -> None:
     uses = Uses(graph)
-    pinned = uses.pinned.union(*(step.kernel.by_pointer for step in graph.steps))
-    wanted: dict[Tensor, set[tuple[_Group, Expr, _Context]]] = defaultdict(set)
+    pinned = uses.pinned.union(*(step.computation.by_pointer for step in graph.steps))
+    accesses_of: dict[Tensor, set[tuple[_Group, Expr, _Context]]] = defaultdict(set)
     groups: list[_Group] = []
 
     def note(group: _Group, value: Any, context: _Context) -> None:
         group.terms += count_operations(value)
         for load, where in _accesses(value, context):
-            wanted[load.args[0]].add((group, load, where))
+            accesses_of[load.args[0]].add((group, load, where))
 
     for step in reversed(graph.steps):
-        accesses = wanted[step.writes[0]]
+        accesses = accesses_of[step.writes[0]]
         if uses.is_definition(step) and step.writes[0] not in pinned and _fits(step, accesses):
             for group, load, context in accesses:
                 group.members.append(step)
@@ -67,7 +67,7 @@ def inline(graph: Graph) -> None:
                 note(group, group.values[load], context)
         else:
             groups.append(_Group(step))
-            fields = parts(step.kernel)
+            fields = parts(step.computation)
             loops = frozenset(
                 term for term in walk(fields, _is_not_reduction) if isinstance(term, Axis)
             )
@@ -98,7 +98,7 @@ def _fits(step: Step, accesses: set[tuple[_Group, Expr, _Context]]) -> bool:
     if len(groups) != 1:
         return False
     (group,) = groups
-    value = step.kernel.value
+    value = step.computation.value
     repeats = len({load for _, load, _ in accesses})
     if (
         group.root.branch != step.branch
@@ -111,14 +111,14 @@ def _fits(step: Step, accesses: set[tuple[_Group, Expr, _Context]]) -> bool:
         return False
     if repeats > 1 and not (repeats <= _MOST_REPEATS and _is_cheap(step)):
         return False
-    if reductions(value) and not isinstance(group.root.kernel, Loops):
+    if reductions(value) and not isinstance(group.root.computation, Loops):
         return False
     return all(_runs_once(step, group, load, context) for _, load, context in accesses)
 
 
 def _is_cheap(step: Step) -> bool:
     """Whether computing it again costs no more than reading it back."""
-    value, size = step.kernel.value, step.writes[0].size
+    value, size = step.computation.value, step.writes[0].size
     is_simple = all(getattr(term, "op", "") not in _COSTLY for term in walk(value))
     large = sum(load.args[0].size == size for load in loads(value))
     return is_simple and large <= 1 and count_operations(value) <= _CHEAP
@@ -130,11 +130,13 @@ def _runs_once(step: Step, group: _Group, load: Expr, context: _Context) -> bool
     def count(axes: frozenset[Axis]) -> int:
         return typical(product(axis.extent for axis in axes))
 
-    kernel, size = group.root.kernel, typical(step.writes[0].size)
+    kernel, size = group.root.computation, typical(step.writes[0].size)
     if isinstance(kernel, Loops):
         if count(context.loops) <= size or (context.is_guarded and _is_a_part(load, context)):
             # Under a reduction, another would keep the lanes from running along either.
-            return not reductions(step.kernel.value) or _keeps_order(step, kernel, load, context)
+            return not reductions(step.computation.value) or _keeps_order(
+                step, kernel, load, context
+            )
         is_hoisted = load.axes == set(kernel.axes[: len(load.axes)]) and not context.is_guarded
         return is_hoisted and bool(load.axes) and count(load.axes) <= size
     return set(kernel.nest) <= load.axes and count(load.axes) <= size
@@ -156,9 +158,9 @@ def _is_shift(index: Any) -> bool:
 def _keeps_order(step: Step, kernel: Loops, load: Expr, context: _Context) -> bool:
     if not context.loops <= set(kernel.axes):
         return False
-    if not step.kernel.nest or context.loops != set(kernel.axes):
+    if not step.computation.nest or context.loops != set(kernel.axes):
         return True
-    innermost = load.args[step.kernel.store.args.index(step.kernel.nest[-1])]
+    innermost = load.args[step.computation.store.args.index(step.computation.nest[-1])]
     return isinstance(innermost, Term) and kernel.axes[-1] in innermost.axes
 
 
@@ -166,5 +168,5 @@ def _fused(group: _Group) -> Step:
     def replace(term: Term, visit: Callable[[Any], Any]) -> Any:
         return visit(group.values[term]) if term in group.values else None
 
-    kernel = rewrite(group.root.kernel, replace)
+    kernel = rewrite(group.root.computation, replace)
     return Step(kernel, joined(*reversed(group.members), group.root), group.root.branch)

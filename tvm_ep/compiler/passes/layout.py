@@ -8,13 +8,13 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from tvm_ep.compiler.cpu.loops import Loops
+from tvm_ep.compiler.ir.computation import Computation, Row
 from tvm_ep.compiler.ir.expr import Expr
 from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, loads
-from tvm_ep.compiler.ir.kernel import Kernel, Row
 from tvm_ep.compiler.ir.sizes import Axis, axes_of, stride, typical
 from tvm_ep.compiler.ir.tensors import axes_in, new_index
 from tvm_ep.compiler.ir.term import Term, rewrite, walk
-from tvm_ep.compiler.kernels.loops import Loops
 from tvm_ep.compiler.passes.uses import MOST_DIVISIONS, Uses, count_divisions, value_at
 
 T = TypeVar("T")
@@ -53,13 +53,13 @@ def lay_out(graph: Graph) -> None:
         output.order = tuple(range(output.rank))
     for step in graph.rebuilding():
         rows: dict[str, Any] = {
-            name: make_dense(r, r.axis) for name, r in step.kernel.rows.items() if r.axis
+            name: make_dense(r, r.axis) for name, r in step.computation.rows.items() if r.axis
         }
-        kernel = resolve(dataclasses.replace(step.kernel, **rows))
+        kernel = resolve(dataclasses.replace(step.computation, **rows))
         result = step.writes[0]
         is_free = result.order is None and result not in uses.pinned
         if uses.is_definition(step) and is_free and _is_view(kernel.value):
-            views[result] = dataclasses.replace(step, kernel=kernel)
+            views[result] = dataclasses.replace(step, computation=kernel)
         else:
             graph.add(_ordered(kernel))
 
@@ -77,7 +77,7 @@ def _is_dense(element: Expr, axis: Axis) -> bool:
     return axis.extent == 1 or stride(element.args[0].offset(element.args[1:]), axis) == 1
 
 
-def _ordered(kernel: Kernel) -> Kernel:
+def _ordered(kernel: Computation) -> Computation:
     if isinstance(kernel, Loops):
         is_set = kernel.store.args[0].order is not None
         guide = kernel.store if is_set else max(loads(kernel.value), key=_weight, default=None)

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from tvm_ep.compiler.cpu.loops import Loops
 from tvm_ep.compiler.ir.expr import Expr
 from tvm_ep.compiler.ir.graph import Graph, Step, Tensor
-from tvm_ep.compiler.ir.sizes import Axis, Call, Size
+from tvm_ep.compiler.ir.sizes import Axis, Size, SizeFunction
 from tvm_ep.compiler.ir.term import substitute, walk
-from tvm_ep.compiler.kernels.loops import Loops
 
 MOST_OPERATIONS = 160
 """In a fused kernel. It keeps compile time linear, and the recursion shallow."""
@@ -31,7 +31,7 @@ class Uses:
 
     def is_definition(self, step: Step) -> bool:
         """Whether the step alone says what each element of its tensor is."""
-        return isinstance(step.kernel, Loops) and len(self.writers[step.writes[0]]) == 1
+        return isinstance(step.computation, Loops) and len(self.writers[step.writes[0]]) == 1
 
     def only_reader(self, step: Step) -> Step | None:
         """The one step, in the same branch, that needs what this one writes."""
@@ -42,8 +42,10 @@ class Uses:
 
 def value_at(step: Step, index: Sequence[Size]) -> Expr:
     """What a definition gives the element at an index."""
-    pairs = zip(step.kernel.store.args[1:], index, strict=True)
-    return substitute(step.kernel.value, {axis: i for axis, i in pairs if isinstance(axis, Axis)})
+    pairs = zip(step.computation.store.args[1:], index, strict=True)
+    return substitute(
+        step.computation.value, {axis: i for axis, i in pairs if isinstance(axis, Axis)}
+    )
 
 
 def count_operations(value: Any) -> int:
@@ -52,7 +54,7 @@ def count_operations(value: Any) -> int:
 
 def count_divisions(value: Any) -> int:
     """In its indices. Those of a chain of reshapes multiply, unless something ends the chain."""
-    return sum(isinstance(term, Call) and bool(term.axes) for term in walk(value))
+    return sum(isinstance(term, SizeFunction) and bool(term.axes) for term in walk(value))
 
 
 def joined(*steps: Step) -> tuple[str, ...]:

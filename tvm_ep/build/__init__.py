@@ -1,0 +1,1 @@
+"""Partitions and their programs: claims, the cache and progress. It knows nothing of ORT."""

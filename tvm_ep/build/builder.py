@@ -1,0 +1,116 @@
+"""Claims and programs: from the cache, or else from the compiler, which is imported only then."""
+
+import dataclasses
+import json
+import logging
+import time
+from collections.abc import Mapping, Sequence
+
+import onnx
+
+from tvm_ep.build import claims
+from tvm_ep.build.progress import compile_progress
+from tvm_ep.compiler.settings import Settings
+from tvm_ep.options import Options
+from tvm_ep.runtime import cpu, library
+from tvm_ep.runtime.cache import Cache
+from tvm_ep.runtime.digest import digest, toolchain
+from tvm_ep.runtime.lock import ProcessLock
+from tvm_ep.runtime.program import Program
+from tvm_ep.runtime.recipe import Array
+
+logger = logging.getLogger(__name__)
+
+_compiler_lock = ProcessLock()  # TVM's builders and pass contexts are not made for threads
+
+
+class Builder:
+    """Serves one session, and counts for its report."""
+
+    def __init__(self, options: Options, for_export: bool) -> None:
+        self.compiles = 0
+        self.cache_hits = 0
+        self._options = options
+        self._for_export = for_export
+        self._cache = Cache(options.cache_dir)
+
+    def claims(
+        self, model: onnx.ModelProto, obstacles: Mapping[int, str], *, is_model: bool, greedy: bool
+    ) -> claims.Claims:
+        exclude = self._options.exclude_ops
+
+        def decide() -> claims.Claims:
+            with _compiler_lock:
+                self._check_target()
+                return claims.decide(model, obstacles, exclude, is_model=is_model, greedy=greedy)
+
+        facts = repr((sorted(exclude), self._options.target, obstacles, is_model, greedy))
+        key = digest("claims", toolchain(), facts, _serialise(model))
+        return self._cache.get_or_make(key, claims.Claims, decide)
+
+    def program(self, models: Sequence[onnx.ModelProto], settings: Settings) -> Program:
+        """One entry for each partition."""
+        return self._get("program", models, settings, example=None)[0]
+
+    def variant(
+        self, model: onnx.ModelProto, settings: Settings, number: int, example: Mapping[str, Array]
+    ) -> tuple[Program, bool]:
+        """A partition's next variant, and whether it was made for this example.
+
+        The cache numbers variants in the order in which they were first needed, as only running
+        its guards tells which inputs a variant fits. So a cached one may not fit the example.
+        """
+        return self._get(f"variant {number}", [model], settings, example)
+
+    def _check_target(self) -> None:
+        """A bad one is an error before a long compile, and even if we then claim nothing."""
+        if self._options.target:
+            from tvm_ep.compiler.cpu.target import resolve_target
+
+            target = resolve_target(self._options.target)
+            if not self._for_export:
+                library.require_runnable(target.architecture, target.features)
+
+    def _get(
+        self,
+        role: str,
+        models: Sequence[onnx.ModelProto],
+        settings: Settings,
+        example: Mapping[str, Array] | None,
+    ) -> tuple[Program, bool]:
+        compiled = False
+
+        def make() -> Program:
+            nonlocal compiled
+            compiled = True
+            return _compile(models, settings, example)
+
+        key = digest(role, toolchain(), _describe(settings), *map(_serialise, models))
+        program = self._cache.get_or_make(key, Program, make)
+        self.compiles += compiled
+        self.cache_hits += not compiled
+        return program, compiled
+
+
+def _compile(
+    models: Sequence[onnx.ModelProto], settings: Settings, example: Mapping[str, Array] | None
+) -> Program:
+    with _compiler_lock, compile_progress() as progress:
+        start = time.monotonic()
+        from tvm_ep.compiler import pipeline
+
+        sources = [pipeline.PartitionSource(model, example) for model in models]
+        program = pipeline.compile_program(sources, settings, progress)
+    what = f"{len(models)} partition(s)" if example is None else "a variant"
+    logger.info("compiled %s in %.1f s", what, time.monotonic() - start)
+    return program
+
+
+def _serialise(model: onnx.ModelProto) -> bytes:
+    return model.SerializeToString(deterministic=True)
+
+
+def _describe(settings: Settings) -> str:
+    host = cpu.host()
+    facts = dataclasses.asdict(settings), host.architecture, host.model, sorted(host.features)
+    return json.dumps(facts, sort_keys=True)

@@ -1,0 +1,147 @@
+"""Which nodes of an offered graph we take, and why not the others."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import onnx
+
+from tvm_ep.build import stages
+from tvm_ep.build.nesting import all_nodes, operands
+from tvm_ep.errors import OptionError
+from tvm_ep.options import Options, suggest
+
+if TYPE_CHECKING:
+    from tvm_ep.compiler.frontend.analysis import Verdict
+
+logger = logging.getLogger(__name__)
+
+_NOT_WORTH_IT = "it only moves data or computes sizes, which is not worth a partition of its own"
+_UNUSED = "nothing reads its result"
+
+
+@dataclass(frozen=True)
+class Claims:
+    """The cache keeps these, so that a warm start does not import the compiler."""
+
+    reasons: tuple[str, ...]  # for each node; empty if it is claimed
+    groups: tuple[tuple[int, ...], ...]  # each partition's nodes
+    boundary: bytes  # a GraphProto whose value_info has the partitions' inputs and outputs
+
+    @classmethod
+    def none(cls, model: onnx.ModelProto, reason: str) -> "Claims":
+        return cls((reason,) * len(model.graph.node), (), b"")
+
+    def describe_boundary(self, partition: onnx.GraphProto) -> None:
+        """Replaces ORT's shapes, which are too weak to compile from, with the compiler's."""
+        known = {info.name: info for info in onnx.GraphProto.FromString(self.boundary).value_info}
+        for info in (*partition.input, *partition.output):
+            if info.name in known:
+                info.CopyFrom(known[info.name])
+
+
+def decide(
+    model: onnx.ModelProto,
+    obstacles: Mapping[int, str],
+    exclude: Sequence[str],
+    *,
+    is_model: bool,
+    greedy: bool,
+) -> Claims:
+    """`greedy` claims all that can run, worth it or not. `is_model` is false for a subgraph."""
+    from tvm_ep.compiler.frontend.analysis import analyse
+
+    graph = model.graph
+    analysis = analyse(model, exclude)
+    verdicts = analysis.verdicts
+    reasons = [
+        obstacles.get(index) or verdict.reason or ("" if greedy else verdict.slowness)
+        for index, verdict in enumerate(verdicts)
+    ]
+    reads = [set(operands(node)) for node in graph.node]
+
+    groups, boundary = [], set()
+    for group in stages.partitions(_vertices(graph, reads, verdicts, reasons)):
+        inputs, outputs = _boundary(graph, reads, group)
+        is_everything = is_model and len(group) == len(reasons)
+        is_worth_it = greedy or is_everything or not all(verdicts[i].trivial for i in group)
+        if outputs and is_worth_it:
+            groups.append(tuple(group))
+            boundary |= inputs | outputs
+        else:
+            for index in group:
+                reasons[index] = _NOT_WORTH_IT if outputs else _UNUSED
+
+    described = onnx.GraphProto(value_info=[analysis.describe(name) for name in sorted(boundary)])
+    return Claims(tuple(reasons), tuple(groups), described.SerializeToString())
+
+
+def warn_about_exclusions(graph: onnx.GraphProto, exclude: Sequence[str]) -> None:
+    """An operator that this model happens to lack is no mistake: options may serve many models."""
+    present = {word for node in all_nodes(graph.node) for word in (node.name, node.op_type)}
+    for word in exclude:
+        if word not in present and not onnx.defs.has(word):
+            logger.warning("exclude_ops has %r, which is no operator and no node's name", word)
+
+
+def fix_input_shapes(graph: onnx.GraphProto, declared: Sequence[str], options: Options) -> None:
+    """Applies `input_names` and `input_shapes`. `declared` includes unread inputs."""
+    inputs: Mapping[str, onnx.ValueInfoProto] = {info.name: info for info in graph.input}
+    for name, shape in zip(options.input_names, options.input_shapes, strict=True):
+        if name not in declared:
+            raise OptionError(
+                f"input_names has {name!r}, which is no input of the model; "
+                f"{suggest(name, declared)}"
+            )
+        if name in inputs:
+            _fix_shape(inputs[name], shape)
+
+
+def _fix_shape(info: onnx.ValueInfoProto, shape: Sequence[int]) -> None:
+    if not info.type.HasField("tensor_type"):
+        raise OptionError(f"input_shapes gives a shape for {info.name!r}, which is not a tensor")
+    tensor = info.type.tensor_type
+    if tensor.HasField("shape"):
+        dims = [d.dim_value if d.HasField("dim_value") else d.dim_param for d in tensor.shape.dim]
+        fits = len(dims) == len(shape) and all(
+            isinstance(dim, str) or dim == size for dim, size in zip(dims, shape, strict=True)
+        )
+        if not fits:
+            raise OptionError(
+                f"input_shapes gives {list(shape)} for {info.name!r}, but the model has {dims}"
+            )
+    info.type.CopyFrom(onnx.helper.make_tensor_type_proto(tensor.elem_type, shape))
+
+
+def _vertices(
+    graph: onnx.GraphProto,
+    reads: Sequence[set[str]],
+    verdicts: Sequence["Verdict"],
+    reasons: Sequence[str],
+) -> list[stages.Vertex]:
+    producer = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    inputs = {info.name for info in graph.input}
+    return [
+        stages.Vertex(
+            claimed=not reason,
+            producers=frozenset(producer[name] for name in names if name in producer),
+            after=frozenset(producer[name] for name in verdict.after if name in producer),
+            reads_input=not inputs.isdisjoint(names),
+        )
+        for names, verdict, reason in zip(reads, verdicts, reasons, strict=True)
+    ]
+
+
+def _boundary(
+    graph: onnx.GraphProto, reads: Sequence[set[str]], group: Sequence[int]
+) -> tuple[set[str], set[str]]:
+    """The names that enter a partition, constants aside, and those that leave it."""
+    members = set(group)
+    computed = {name for index in group for name in graph.node[index].output}
+    read_inside: set[str] = set()
+    read_outside = {info.name for info in graph.output}
+    for index, names in enumerate(reads):
+        (read_inside if index in members else read_outside).update(names)
+    constants = {tensor.name for tensor in graph.initializer}
+    return read_inside - computed - constants, computed & read_outside

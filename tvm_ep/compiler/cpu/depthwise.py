@@ -1,0 +1,129 @@
+"""A convolution of each channel with its own filter, some neighbouring outputs at a time."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tvm_ep.compiler.cpu.pieces import finish, start_of
+from tvm_ep.compiler.ir.computation import Computation, Row
+from tvm_ep.compiler.ir.expr import Expr, Pointer, accumulator, const, fma, inside
+from tvm_ep.compiler.ir.graph import Tensor, current
+from tvm_ep.compiler.ir.sizes import Axis, Size, ceildiv, minimum, product, unravel
+from tvm_ep.compiler.ir.tensors import in_row_major, move_axis, reshape
+from tvm_ep.compiler.ir.term import substitute
+from tvm_ep.compiler.ir.windows import Window, sources
+
+if TYPE_CHECKING:
+    from tvm_ep.compiler.tir.code import CodeWriter
+
+MOST_TAPS = 32
+"""Along the last axis, where they are unrolled."""
+
+_SUMS = 8  # independent vectors, which hides the latency of a multiply-add
+_LINE = 16  # channels in a cache line
+_COST_OF_A_PASS = 16  # in multiply-adds
+
+
+@dataclass(frozen=True)
+class Depthwise(Computation):
+    line: Axis  # the image, and all its axes but the last
+    output: Axis  # along the line
+    channel: Axis
+    line_tap: Axis  # the taps along those other axes
+    column: Axis  # along the padded input line
+    window: Window  # of the last axis
+    pixel: Row
+    inside_input: Expr
+    weights: Row  # [line tap, tap, channel]
+
+    @property
+    def takes_epilogue(self) -> bool:
+        return True
+
+    @property
+    def nest(self) -> tuple[Axis, ...]:
+        return self.line, self.output, self.channel
+
+    @property
+    def flops(self) -> Size:
+        return 2 * product(a.extent for a in (*self.nest, self.line_tap)) * self.window.taps
+
+    @property
+    def work(self) -> Size:
+        return self.flops + product(axis.extent for axis in self.nest) * _COST_OF_A_PASS
+
+    def emit(self, code: CodeWriter) -> None:
+        window, channels, outputs = self.window, self.channel.extent, self.output.extent
+        # A whole cache line of channels at once, unless its weights would not fit the registers.
+        width = (
+            _LINE if window.taps * _LINE // code.lanes < code.target.registers - 4 else code.lanes
+        )
+        length = _SUMS * code.lanes // width
+        reach = (length - 1) * window.stride + (window.taps - 1) * window.dilation + 1
+        sums = code.scratch(self.pixel.element.dtype, length * channels)
+        table = code.scratch("int64", self.line_tap.extent * reach)
+        start = start_of(code, self.pixel, self.inside_input)
+        runs = code.shared([self.line.extent], ceildiv(outputs, length))
+        with (
+            code.flushing_denormals(),
+            runs as ((line,), first, count),
+            code.loop(count, first) as run,
+        ):
+            with code.loop(self.line_tap.extent) as tap:
+                for i in code.vectors(reach, code.lanes // 2):
+                    column = run * length * window.stride + i
+                    at = {self.line: line, self.line_tap: tap, self.column: column}
+                    code.store(table[tap * reach + i], substitute(start, at))
+            for channel in code.vectors(channels, width):
+                totals = code.variables([const(0, sums.dtype)] * length, channel)
+                with code.loop(self.line_tap.extent) as tap:
+                    self._add_line(code, totals, table + tap * reach, tap, channel)
+                for i, total in enumerate(totals):
+                    code.store(sums[i * channels + channel], total)
+            with code.loop(minimum(length, outputs - run * length)) as i:
+                for channel in code.vectors(channels, code.width_for(self.value, channels)):
+                    at = {self.line: line, self.output: run * length + i, self.channel: channel}
+                    finish(code, self, at, sums[i * channels + channel])
+
+    def _add_line(
+        self,
+        code: CodeWriter,
+        totals: Sequence[Expr],
+        table: Pointer,
+        line_tap: Size,
+        channel: Size,
+    ) -> None:
+        window, packed = self.window, self.weights.element.args[0]
+        taps = range(window.taps)
+        places = ((line_tap * window.taps + tap) * self.channel.extent + channel for tap in taps)
+        weights = code.variables([packed[place] for place in places])
+        uses = collections.defaultdict(list)
+        for (i, total), tap in itertools.product(enumerate(totals), taps):
+            uses[i * window.stride + tap * window.dilation].append((total, weights[tap]))
+        for column in sorted(uses):
+            pixel = code.variable(Pointer(code.integer(table[column]), totals[0].dtype)[channel])
+            for total, weight in uses[column]:
+                code.assign(total, fma(pixel, weight, total))
+
+
+def convolve(x: Tensor, w: Tensor, windows: Sequence[Window]) -> Tensor:
+    *others, last = windows
+    channels, lines = x.shape[1], (x.shape[0], *(each.outputs for each in others))
+    kernel = [each.taps for each in others]
+    # The last run of a line may read beyond it.
+    columns = x.shape[-1] + last.before + last.after + _SUMS * last.stride
+    extents = product(lines), last.outputs, channels, product(kernel), columns
+    line, output, channel, line_tap, column = map(Axis, extents)
+    image, *outputs = unravel(line, lines)
+    at = (*sources(others, outputs, unravel(line_tap, kernel)), column - last.before)
+    by_tap = in_row_major(move_axis(reshape(w, (channels, product(w.shape[1:]))), 0, 1))
+    y = Tensor((x.shape[0], channels, *lines[1:], last.outputs), x.dtype)
+    axes = line, output, channel, line_tap, column
+    operands = Row(x[(image, channel, *at)], channel), inside(at, x.shape[2:]), Row(by_tap[0, 0])
+    store = y[(image, channel, *outputs, output)]
+    current().add(Depthwise(store, accumulator(y.dtype), *axes, last, *operands))
+    return y

@@ -1,0 +1,187 @@
+"""Plain loop nests: elementwise work, data movement, reductions and their fusions."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tvm_ep.compiler.cpu.transposing import can_transpose, transpose_strip
+from tvm_ep.compiler.ir.axes import is_dense_along, merge_axes, reads, split_axes
+from tvm_ep.compiler.ir.computation import Computation
+from tvm_ep.compiler.ir.expr import Expr, below, lift, reduce, reductions, where
+from tvm_ep.compiler.ir.sizes import (
+    Axis,
+    Size,
+    bounds,
+    ceildiv,
+    minimum,
+    product,
+    stride,
+    total,
+    typical,
+)
+from tvm_ep.compiler.ir.term import substitute, walk
+from tvm_ep.runtime.program import Slot
+
+if TYPE_CHECKING:
+    from tvm_ep.compiler.tir.code import CodeWriter
+
+_COST_OF_A_PASS = 8  # of an element's trip through memory, in multiply-adds
+_FEW_ROWS = 8
+_LONG_ROW = 1024
+_SHORT_REDUCTION = 8
+_NARROWEST_TILE = 4  # below it, gathering is cheaper than transposing
+_STRIP_LENGTH = 128
+
+
+@dataclass(frozen=True)
+class Loops(Computation):
+    """Sets every element of a tensor, each independently of the others."""
+
+    axes: tuple[Axis, ...]
+
+    @property
+    def nest(self) -> tuple[Axis, ...]:
+        return self.axes
+
+    @property
+    def work(self) -> Size:
+        terms = sum(isinstance(term, Expr) for term in walk(self.value))
+        passes = [self.axes] + [
+            (*(axis for axis in self.axes if axis in each.axes), *each.args[2:])
+            for each in reductions(self.value)
+        ]
+        steps = total(product(axis.extent for axis in axes) for axes in passes)
+        return steps * (_COST_OF_A_PASS + min(terms, 32)) if self.axes else 0
+
+    def emit(self, code: CodeWriter) -> None:
+        both, axes = merge_axes(*split_axes((self.store, self.value), self.axes))
+        if not axes:
+            code.store(*both)
+            return
+        if across := _dense_instead(both[1], axes):
+            _emit_transposed(code, both, axes, across)
+            return
+        width = self._width(code, both[1], axes[-1])
+        outer, last = (axes[:-1], axes[-1]) if width > 1 else (axes, Axis(1))
+        # A reduction is computed once, outside the loops that it does not depend on.
+        depths = [sum(axis in each.axes for axis in outer) for each in _outermost(both[1], axes)]
+        shared = outer[: max(1, min(depths, default=len(outer)))]
+        few_rows = len(outer) == 1 and bounds(outer[0].extent)[0] < _FEW_ROWS
+        split = not outer or (few_rows and not depths and bounds(last.extent)[1] > _LONG_ROW)
+        with contextlib.ExitStack() as loops:
+            loops.enter_context(code.when(below(0, product(axis.extent for axis in axes))))
+            if not split:
+                extents = [axis.extent for axis in shared]
+                index, start, count = loops.enter_context(code.shared(extents[:-1], extents[-1]))
+                position = loops.enter_context(code.loop(count, start))
+                both = substitute(both, dict(zip(shared, (*index, position), strict=True)))
+            for axis in outer[0 if split else len(shared) :]:
+                code.hoist(both[1])
+                both = substitute(both, {axis: loops.enter_context(code.loop(axis.extent))})
+            code.hoist(both[1])
+            for position in code.vectors(last.extent, width, split):
+                code.store(*substitute(both, {last: position}))
+
+    @staticmethod
+    def _width(code: CodeWriter, value: Expr, last: Axis) -> int:
+        """Of the vectors along the last axis. 1 leaves the lanes to the reductions."""
+        inner = [each for each in reductions(value) if last in each.axes]
+        if not inner:
+            return code.width_for(value, last.extent)
+        if is_dense_along(tuple(inner), last):
+            return code.wide
+        long_axes = (a for r in inner for a in r.args[2:] if typical(a.extent) >= _SHORT_REDUCTION)
+        return 1 if any(is_dense_along(tuple(inner), axis) for axis in long_axes) else code.lanes
+
+
+def _dense_instead(value: Expr, axes: list[Axis]) -> Axis | None:
+    """The axis along which the operands are dense, if they would be gathered along the last."""
+    moving = tuple(read for read in reads(value) if axes[-1] in read.axes)
+    if (
+        reductions(value)
+        or not can_transpose(value)
+        or bounds(axes[-1].extent)[1] < _NARROWEST_TILE
+    ):
+        return None
+    if any(stride(read.args[1], axes[-1]) == 1 and len(read.axes) > 1 for read in moving):
+        return None
+    wide = (axis for axis in axes[:-1] if bounds(axis.extent)[1] >= _NARROWEST_TILE)
+    found = (axis for axis in wide if is_dense_along(moving, axis))
+    return None if len(moving) == 1 and is_dense_along(moving, axes[-1]) else next(found, None)
+
+
+def _emit_transposed(
+    code: CodeWriter, both: tuple[Expr, Expr], axes: list[Axis], across: Axis
+) -> None:
+    """A long last axis is taken in runs, so that the lines of a run stay in the cache."""
+    others = [axis for axis in axes[:-1] if axis is not across]
+    last = axes[-1]
+    length = last.extent if bounds(last.extent)[1] <= _LONG_ROW else _STRIP_LENGTH
+    runs = ceildiv(last.extent, length) if length != last.extent else 1
+    outer, strips = [*(axis.extent for axis in others), runs], ceildiv(across.extent, code.lanes)
+    with (
+        code.shared(outer, strips) as ((*index, run), start, count),
+        code.loop(count, start) as strip,
+    ):
+        part = Axis(
+            length if runs == 1 else code.index(minimum(last.extent - run * length, length))
+        )
+        at = dict(zip(others, index, strict=True)) | {last: run * length + part}
+        transpose_strip(code, *substitute(both, at), across, part, strip)
+
+
+def _outermost(value: Expr, axes: list[Axis]) -> list[Expr]:
+    """The reductions that can be computed outside the innermost loop."""
+    return [each for each in reductions(value) if each.axes <= set(axes[:-1])]
+
+
+@dataclass(frozen=True)
+class Update(Computation):
+    """Stores in index order, in one task, so that a step may read or overwrite an earlier one."""
+
+    axes: tuple[Axis, ...]
+    carried: Axis | None = None  # along which a step reads the one before
+
+    @property
+    def nest(self) -> tuple[Axis, ...]:
+        return self.axes
+
+    def emit(self, code: CodeWriter) -> None:
+        last = self.axes[-1] if self.axes else Axis(1)
+        is_dense = last is not self.carried and stride(self.store.args[1], last) == 1
+        with contextlib.ExitStack() as loops:
+            index = {axis: loops.enter_context(code.loop(axis.extent)) for axis in self.axes[:-1]}
+            for position in code.vectors(last.extent, code.lanes if is_dense else 1):
+                code.store(*substitute((self.store, self.value), index | {last: position}))
+
+
+@dataclass(frozen=True)
+class Check(Computation):
+    """Reports the first `value` that is `bad`, unless the run already has a fault.
+
+    The run goes on: what uses such a value has made it harmless.
+    """
+
+    bad: Expr
+    axes: tuple[Axis, ...]
+    fault: int
+
+    @property
+    def nest(self) -> tuple[Axis, ...]:
+        return ()
+
+    def emit(self, code: CodeWriter) -> None:
+        status = self.store.args[0]
+
+        def is_bad(*index: Size) -> Expr:
+            bad = substitute(self.bad, dict(zip(self.axes, index, strict=True)))
+            return where(bad, lift(1, "int32"), 0)
+
+        any_bad = reduce("max", [axis.extent for axis in self.axes], is_bad) > 0
+        with code.when(any_bad), contextlib.ExitStack() as loops:
+            index = {axis: loops.enter_context(code.loop(axis.extent)) for axis in self.axes}
+            with code.when(status[Slot.FAULT].equals(0) & substitute(self.bad, index)):
+                code.store(status[Slot.FAULT], lift(self.fault))
+                code.store(status[Slot.FAULT_VALUE], substitute(self.value, index))

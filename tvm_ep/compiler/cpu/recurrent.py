@@ -1,0 +1,198 @@
+"""The time loop of a recurrent layer. Directions and sequences run side by side."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tvm_ep.compiler.cpu.microkernel import Span, Tile, point_at_rows
+from tvm_ep.compiler.cpu.target import Target
+from tvm_ep.compiler.ir.computation import Computation, Row, describe
+from tvm_ep.compiler.ir.expr import Expr, Pointer, accumulator, address_of, const, fill, lift, where
+from tvm_ep.compiler.ir.graph import current
+from tvm_ep.compiler.ir.sizes import Axis, Size, ceildiv, round_up
+from tvm_ep.compiler.ir.term import substitute
+
+if TYPE_CHECKING:
+    from tvm_ep.compiler.tir.code import CodeWriter
+
+
+def state(number: int, dtype: str) -> Expr:
+    """A unit of a state, before the stage. State 0 is the layer's output."""
+    return accumulator(dtype, f"state{number}")
+
+
+def gate(number: int, dtype: str) -> Expr:
+    """A unit of one gate's part of the stage's product."""
+    return accumulator(dtype, f"gate{number}")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Multiplies a state by recurrent weights, then updates states a unit at a time."""
+
+    source: int
+    gates: int
+    weights: Row  # the start of a direction's [unit, gate and unit] matrix, then of its panels
+    updates: tuple[tuple[int, Expr], ...]
+
+
+@dataclass(frozen=True)
+class Recurrent(Computation):
+    direction: Axis
+    time: Axis
+    sequence: Axis
+    unit: Axis
+    is_reversed: Size  # 1 or 0, by direction
+    length: Expr  # of a sequence
+    initial: tuple[Expr, ...]  # each state
+    final: tuple[Expr, ...]  # where the first few are stored
+    stages: tuple[Stage, ...]
+    tile: Tile | None = None
+
+    @property
+    def stores(self) -> tuple[Expr, ...]:
+        return (self.store, *self.final)
+
+    @property
+    def nest(self) -> tuple[Axis, ...]:
+        return self.time, self.sequence, self.direction, self.unit
+
+    @property
+    def _gates(self) -> int:
+        return sum(stage.gates for stage in self.stages)
+
+    @property
+    def work(self) -> Size:
+        steps = self.direction.extent * self.time.extent * self.sequence.extent
+        return steps * self._gates * self.unit.extent * self.unit.extent
+
+    @property
+    def flops(self) -> Size:
+        return 2 * self.work
+
+    @property
+    def workload(self) -> str:
+        extents = {"batch": self.sequence, "units": self.unit}
+        return describe("recurrent", self.value.dtype, gates=self._gates, **extents)
+
+    def scheduled(self, target: Target, knobs: Mapping[str, int]) -> Recurrent:
+        matrices = [stage.weights.element.args[0] for stage in self.stages]
+        stored = current().stored_as(matrices[0])
+        columns = matrices[0].shape[-1]
+        tile = Tile.choose(target, self.value.dtype, columns, knobs.get("vectors"), stored)
+        stages = tuple(
+            dataclasses.replace(stage, weights=Row(tile.pack(matrix)[self.direction, 0, 0, 0]))
+            for stage, matrix in zip(self.stages, matrices, strict=True)
+        )
+        return dataclasses.replace(self, stages=stages, tile=tile)
+
+    def emit(self, code: CodeWriter) -> None:
+        assert self.tile is not None
+        dtype, units, batch = self.value.dtype, self.unit.extent, self.sequence.extent
+        pitch = round_up(max(stage.gates for stage in self.stages) * units, self.tile.width)
+        gates = code.scratch(dtype, batch * pitch)
+        states = [code.scratch(dtype, batch * units) for _ in self.initial]
+        tables = {stage.source: code.scratch("int64", batch) for stage in self.stages}
+        for source, table in tables.items():
+            point_at_rows(code, table, states[source], units, batch)
+        with code.shared([self.direction.extent], batch) as ((direction,), first, rows):
+            own = substitute(self, {self.direction: direction})
+            run = _Run(code, own, first, rows, states, gates, pitch)
+            run.start()
+            with code.loop(self.time.extent) as step:
+                time = code.index(step + own.is_reversed * (self.time.extent - 1 - 2 * step))
+                for stage in own.stages:
+                    run.multiply(stage, tables[stage.source], step)
+                    run.update(stage, time, is_last=stage is own.stages[-1])
+            run.finish()
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Some sequences in one direction."""
+
+    code: CodeWriter
+    kernel: Recurrent
+    first: Size
+    rows: Size
+    states: list[Pointer]
+    gates: Pointer
+    pitch: Size
+
+    def _at(self, value: Expr, row: Size, unit: Size = 0, time: Size = 0) -> Expr:
+        kernel = self.kernel
+        return substitute(
+            value, {kernel.sequence: self.first + row, kernel.unit: unit, kernel.time: time}
+        )
+
+    def _state(self, number: int, row: Size, unit: Size) -> Expr:
+        return self.states[number][row * self.kernel.unit.extent + unit]
+
+    def start(self) -> None:
+        with self.code.loop(self.rows) as row:
+            for unit in self.code.vectors(self.kernel.unit.extent):
+                for number, initial in enumerate(self.kernel.initial):
+                    self.code.store(self._state(number, row, unit), self._at(initial, row, unit))
+
+    def multiply(self, stage: Stage, table: Pointer, step: Size) -> None:
+        code, tile, units = self.code, self.kernel.tile, self.kernel.unit.extent
+        assert tile is not None
+        panels, panel_bytes = ceildiv(stage.gates * units, tile.width), units * tile.step_bytes
+        with code.loop(panels) as number:
+            # Back and forth, so that weights which overflow the cache still mostly hit it.
+            forwards = 1 - 2 * (step % 2)
+            panel = code.index(step % 2 * (panels - 1) + forwards * number)
+            start = address_of(stage.weights.element) + panel * panel_bytes
+            sums = self.gates + panel * tile.width
+            prefetched = [Span(start + forwards * panel_bytes, panel_bytes)]
+            tile.multiply(
+                code,
+                table,
+                self.rows,
+                units,
+                start,
+                sums,
+                sums_stride=self.pitch,
+                prefetched=prefetched,
+            )
+
+    def update(self, stage: Stage, time: Size, is_last: bool) -> None:
+        code, kernel, units = self.code, self.kernel, self.kernel.unit.extent
+        with code.loop(self.rows) as row:
+            with code.when(lift(time) < self._at(kernel.length, row)):
+                for unit in code.vectors(units, 2 * code.lanes):
+                    values = [
+                        self._bound(value, stage, row, unit, time) for _, value in stage.updates
+                    ]
+                    for (number, _), value in zip(
+                        stage.updates, code.variables(values), strict=True
+                    ):
+                        code.store(self._state(number, row, unit), value)
+                    if is_last:
+                        code.store(
+                            self._at(kernel.store, row, unit, time), self._state(0, row, unit)
+                        )
+            with code.otherwise():
+                for unit in code.vectors(units if is_last else 0):
+                    code.store(self._at(kernel.store, row, unit, time), const(0, self.gates.dtype))
+
+    def _bound(self, value: Expr, stage: Stage, row: Size, unit: Size, time: Size) -> Expr:
+        value = self._at(value, row, unit, time)
+        for number in range(len(self.states)):
+            value = fill(value, self._state(number, row, unit), f"state{number}")
+        for number in range(stage.gates):
+            place = row * self.pitch + number * self.kernel.unit.extent + unit
+            value = fill(value, self.gates[place], f"gate{number}")
+        return value
+
+    def finish(self) -> None:
+        """A sequence of no steps ends in zeros, as in ORT."""
+        with self.code.loop(self.rows) as row:
+            has_run = self._at(self.kernel.length, row) > 0
+            for unit in self.code.vectors(self.kernel.unit.extent):
+                for number, place in enumerate(self.kernel.final):
+                    value = where(has_run, self._state(number, row, unit), 0)
+                    self.code.store(self._at(place, row, unit), value)

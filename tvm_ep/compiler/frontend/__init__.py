@@ -1,0 +1,1 @@
+"""ONNX's nodes become steps: the operators, the claims' analysis, and shape inference."""

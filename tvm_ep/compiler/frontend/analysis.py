@@ -1,0 +1,124 @@
+"""Says which nodes of a graph can be compiled, by lowering them. It does not import TVM."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import onnx
+
+from tvm_ep.compiler.frontend import signature
+from tvm_ep.compiler.frontend.inference import infer_results
+from tvm_ep.compiler.frontend.lowering import Lowering, Scope, true_inputs
+from tvm_ep.compiler.frontend.ops.registry import operator_for
+from tvm_ep.compiler.ir.assumptions import Assumptions, MismatchError, UnsupportedError
+from tvm_ep.compiler.ir.graph import Graph, Tensor
+
+_log = logging.getLogger(__name__)
+
+_LIKELY_RANKS = (2, 3, 4, 1, 0, 5)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    reason: str | None = None  # why the node is left to ORT, if it is
+    # The tensors whose values shape it. They must be ready before its partition starts.
+    after: frozenset[str] = frozenset()
+    trivial: bool = False  # it only moves data or computes sizes
+    slowness: str = ""  # why ORT would be much faster at it
+
+
+class Analysis:
+    def __init__(self, model: onnx.ModelProto, exclude: Collection[str], rank: int) -> None:
+        """`rank` is the guess for inputs that declare none."""
+        body = model.graph
+        self.mismatches = 0
+        self._opsets = model.opset_import
+        infos = (*body.value_info, *body.output, *body.input)
+        self._declared = {info.name: info.type for info in infos}
+        self._writer = signature.Writer()
+        self._reader = signature.Reader(named=self._writer.sizes)
+        self._graph = Graph(Assumptions(has_example=False))
+        self._lowering = Lowering(model, self._graph, exclude)
+        self._scope: Scope = {}
+        with self._graph.building():
+            for info in true_inputs(body):
+                self._take(info.name, _with_rank(info.type, rank))
+            self._lowering.add_constants(body, self._scope)
+            self.verdicts = tuple(map(self._judge, body.node))
+        self._graph.steps.clear()
+
+    def describe(self, name: str) -> onnx.ValueInfoProto:
+        """A tensor at the edge of a partition, with all that is known of its sizes."""
+        tensor = self._scope.get(name)
+        if isinstance(tensor, Tensor):
+            return self._writer.write(name, tensor)
+        return onnx.ValueInfoProto(name=name, type=self._declared.get(name))
+
+    def _take(self, name: str, kind: onnx.TypeProto) -> None:
+        """Adds a value that ORT provides."""
+        self._declared[name] = kind
+        info = onnx.ValueInfoProto(name=name, type=kind)
+        try:
+            self._scope[name] = self._reader.read(info, self._graph.sizes)
+        except UnsupportedError as reason:
+            self._scope[name] = reason
+
+    def _judge(self, node: onnx.NodeProto) -> Verdict:
+        consulted, origins = self._graph.sizes.consulted, self._lowering.origins
+        consulted.clear()
+        self._graph.slowness = ""
+        try:
+            self._lowering.lower(node, self._scope)
+            self._check_types(node)
+        except (UnsupportedError, MismatchError) as refusal:
+            self.mismatches += isinstance(refusal, MismatchError)
+            reason = str(refusal)
+        except Exception as error:  # an invalid node is ORT's to report
+            _log.debug("could not lower %s", node, exc_info=True)
+            self.mismatches += 1
+            reason = f"it could not be lowered: {error!r}"
+        else:
+            after = frozenset(origins[symbol] for symbol in consulted if symbol in origins)
+            results = [self._scope[name] for name in node.output if name]
+            is_sizes = all(isinstance(t, Tensor) and t.content is not None for t in results)
+            is_trivial = is_sizes or operator_for(node).is_trivial
+            return Verdict(None, after, is_trivial, self._graph.slowness)
+        for name in node.output:
+            self._scope.pop(name, None)
+        for name, kind in infer_results(node, self.describe, self._opsets).items():
+            self._take(name, kind)
+        return Verdict(reason)
+
+    def _check_types(self, node: onnx.NodeProto) -> None:
+        """ORT allocates each output by the type that it has inferred."""
+        for name in filter(None, node.output):
+            tensor, kind = self._scope[name], self._declared.get(name)
+            code = kind.tensor_type.elem_type if kind else 0
+            if code and isinstance(tensor, Tensor) and signature.dtype_of(code) != tensor.dtype:
+                raise UnsupportedError(
+                    f"'{name}' would be {tensor.dtype}, and is declared otherwise"
+                )
+
+
+def _lacks_rank(kind: onnx.TypeProto) -> bool:
+    return kind.HasField("tensor_type") and not signature.has_rank(kind)
+
+
+def _with_rank(kind: onnx.TypeProto, rank: int) -> onnx.TypeProto:
+    if not _lacks_rank(kind):
+        return kind
+    return onnx.helper.make_tensor_type_proto(kind.tensor_type.elem_type, [None] * rank)
+
+
+def analyse(model: onnx.ModelProto, exclude: Collection[str] = ()) -> Analysis:
+    """`exclude` holds operator types and node names.
+
+    Inputs that declare no rank, as a loop body's often do, get the one that fits the most nodes.
+    """
+    is_guessing = any(_lacks_rank(info.type) for info in true_inputs(model.graph))
+    attempts = []
+    for rank in _LIKELY_RANKS:
+        attempts.append(Analysis(model, exclude, rank))
+        if not (is_guessing and attempts[-1].mismatches):
+            break
+    return min(attempts, key=lambda analysis: analysis.mismatches)

@@ -1,0 +1,101 @@
+"""Guesses the types of a declined node's results, so that the nodes after it can be lowered.
+
+ORT's own inference often loses the rank. A wrong guess costs a compile and no more, since the
+ranks and sizes of a partition's inputs are guarded.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+
+import onnx
+
+from tvm_ep.compiler.frontend.signature import has_rank
+
+_log = logging.getLogger(__name__)
+
+_INVENTED = "unk__"  # how ONNX's inference starts a name of its own
+
+
+def infer_results(
+    node: onnx.NodeProto,
+    describe: Callable[[str], onnx.ValueInfoProto],
+    opsets: Sequence[onnx.OperatorSetIdProto],
+) -> dict[str, onnx.TypeProto]:
+    """The type of each output. `describe` gives what is known or declared of any value."""
+    inferred = _by_onnx(node, describe, opsets)
+    operands = [describe(name).type for name in node.input]
+    results = {}
+    for number, name in enumerate(node.output):
+        if name:
+            kind = results[name] = _merged(inferred.get(name), describe(name).type)
+            if kind.HasField("tensor_type") and not has_rank(kind):
+                _borrow_rank(kind, _look_alikes(node, number, operands))
+    return results
+
+
+def _by_onnx(
+    node: onnx.NodeProto,
+    describe: Callable[[str], onnx.ValueInfoProto],
+    opsets: Sequence[onnx.OperatorSetIdProto],
+) -> dict[str, onnx.TypeProto]:
+    model = onnx.ModelProto(ir_version=onnx.IR_VERSION, opset_import=opsets)
+    graph = model.graph
+    graph.node.append(node)
+    graph.input.extend(map(describe, dict.fromkeys(_outer_names(node))))
+    if node.op_type == "Loop":  # ONNX does not tell the body what the carried values look like
+        body = graph.node[0].attribute[0].g
+        for info, name in zip(body.input[2:], node.input[2:], strict=False):
+            _borrow_rank(info.type, [describe(name).type])
+    try:
+        graph = onnx.shape_inference.infer_shapes(model).graph
+    except Exception:  # an invalid node is ORT's to report
+        _log.debug("could not infer the results of %s", node.name, exc_info=True)
+    return {info.name: info.type for info in graph.value_info if info.type.WhichOneof("value")}
+
+
+def _outer_names(node: onnx.NodeProto) -> Iterator[str]:
+    yield from filter(None, node.input)
+    for body in (each.g for each in node.attribute if each.HasField("g")):
+        local = {value.name for value in (*body.input, *body.initializer)}
+        local.update(name for inner in body.node for name in inner.output)
+        read = (name for inner in body.node for name in _outer_names(inner))
+        yield from (name for name in read if name not in local)
+
+
+def _merged(inferred: onnx.TypeProto | None, declared: onnx.TypeProto) -> onnx.TypeProto:
+    """What is declared fills the gaps in what is inferred."""
+    if inferred is None or (has_rank(declared) and not has_rank(inferred)):
+        inferred = declared
+    kind = onnx.TypeProto()
+    kind.CopyFrom(inferred)
+    ours, theirs = (each.tensor_type.shape.dim for each in (kind, declared))
+    for axis, dim in enumerate(ours):
+        if dim.dim_param.startswith(_INVENTED) or not dim.WhichOneof("value"):
+            dim.Clear()
+            if len(ours) == len(theirs):
+                dim.CopyFrom(theirs[axis])
+    return kind
+
+
+def _look_alikes(
+    node: onnx.NodeProto, number: int, operands: Sequence[onnx.TypeProto]
+) -> Sequence[onnx.TypeProto]:
+    """The types whose rank that output is most likely to share."""
+    if node.op_type == "Loop":
+        carried = operands[2:]
+        return carried[number : number + 1] or list(map(_stacked, filter(has_rank, carried)))
+    if node.op_type == "If":
+        return [branch.g.output[number].type for branch in node.attribute]
+    return operands[:1]
+
+
+def _stacked(kind: onnx.TypeProto) -> onnx.TypeProto:
+    free = [None] * (len(kind.tensor_type.shape.dim) + 1)
+    return onnx.helper.make_tensor_type_proto(kind.tensor_type.elem_type, free)
+
+
+def _borrow_rank(kind: onnx.TypeProto, others: Sequence[onnx.TypeProto]) -> None:
+    other = next(filter(has_rank, others), None)
+    if other is not None and kind.HasField("tensor_type") and not has_rank(kind):
+        free = [None] * len(other.tensor_type.shape.dim)
+        kind.CopyFrom(onnx.helper.make_tensor_type_proto(kind.tensor_type.elem_type, free))

@@ -1,0 +1,181 @@
+"""Walks an ONNX graph, and has each node's operator build its steps."""
+
+import math
+from collections import ChainMap
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tvm_ep.compiler.frontend import signature
+from tvm_ep.compiler.frontend.ops import control
+from tvm_ep.compiler.frontend.ops.registry import operator_for
+from tvm_ep.compiler.ir.assumptions import Assumptions, MismatchError, UnsupportedError
+from tvm_ep.compiler.ir.graph import Graph, Tensor, weight
+from tvm_ep.compiler.ir.sizes import Size, Symbol
+from tvm_ep.compiler.ir.tensors import constant, copy, from_sizes
+from tvm_ep.compiler.ir.term import walk
+from tvm_ep.compiler.settings import Settings
+from tvm_ep.errors import CompileError, InvalidInputError
+from tvm_ep.runtime.recipe import Array, Recipe
+
+Scope = MutableMapping[str, "Tensor | UnsupportedError"]
+"""Each name's tensor, or why the compiler has none for it."""
+
+
+def label(node: onnx.NodeProto) -> str:
+    return str(node.name or next(filter(None, node.output), node.op_type))
+
+
+def symbols_in(tensor: Tensor) -> set[Symbol]:
+    values = () if tensor.content is None else tuple(tensor.content.flat)
+    return {term for term in walk(values) if isinstance(term, Symbol)}
+
+
+class Lowering:
+    def __init__(self, model: onnx.ModelProto, graph: Graph, exclude: Collection[str] = ()) -> None:
+        self.graph, self.exclude = graph, exclude
+        standard = (each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+        self.opset = next(standard, onnx.defs.onnx_opset_version())
+        # The symbols that stand for values computed in the graph, and the tensors that hold them.
+        self.origins: dict[Symbol, str] = {}
+
+    def add_constants(self, body: onnx.GraphProto, scope: Scope) -> None:
+        for initializer in body.initializer:
+            self.graph.nodes = (initializer.name,)
+            try:
+                scope[initializer.name] = _constant(initializer)
+            except UnsupportedError as reason:
+                scope[initializer.name] = reason
+
+    def lower(self, node: onnx.NodeProto, scope: Scope) -> None:
+        """Adds its outputs to the scope."""
+        if node.op_type in self.exclude or (node.name and node.name in self.exclude):
+            raise UnsupportedError("excluded by exclude_ops")
+        operator = operator_for(node)
+        inputs = [find(scope, name) if name else None for name in node.input]
+        attributes = {each.name: self._attribute(each, node, scope) for each in node.attribute}
+        self._enter(node)
+        results = operator.lower(inputs, attributes, self.opset, tuple(map(bool, node.output)))
+        for name, result in zip(node.output, results, strict=False):
+            if name:
+                scope[name] = self._settle(result, name)
+
+    def _enter(self, node: onnx.NodeProto) -> None:
+        self.graph.nodes = (label(node),)
+        self.graph.sizes.node = f"{node.op_type} node '{label(node)}'"
+
+    def _settle(self, tensor: Tensor, name: str) -> Tensor:
+        if tensor.content is None and signature.may_hold_sizes(tensor):
+            shape = tensor.static_shape
+            symbols = [Symbol(f"value{i}", signed=True) for i in range(math.prod(shape))]
+            self.origins |= dict.fromkeys(symbols, name)
+            tensor.content = np.array(symbols, object).reshape(shape)
+        elif tensor.content is not None and not tensor.recipe and not symbols_in(tensor):
+            return from_sizes(tensor.content, tensor.dtype)
+        return tensor
+
+    def _attribute(self, attribute: onnx.AttributeProto, node: onnx.NodeProto, scope: Scope) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.GraphProto):
+            return control.Body(lambda: self._lower_body(value, node, scope), self.is_planned)
+        if isinstance(value, onnx.TensorProto):
+            signature.dtype_of(value.data_type)
+            return onnx.numpy_helper.to_array(value)
+        if attribute.type == onnx.AttributeProto.STRINGS:
+            return [text.decode() for text in value]
+        return value.decode() if isinstance(value, bytes) else value
+
+    def is_planned(self, size: Size) -> bool:
+        """Whether it is known before any kernel has run."""
+        return not any(term in self.origins for term in walk(size))
+
+    def _lower_body(
+        self, body: onnx.GraphProto, parent: onnx.NodeProto, outer: Scope
+    ) -> list[Tensor]:
+        scope: Scope = ChainMap({}, outer)
+        known = set(self.origins)
+        try:
+            self.add_constants(body, scope)
+            for node in body.node:
+                try:
+                    self.lower(node, scope)
+                except UnsupportedError as reason:
+                    raise UnsupportedError(f"{node.op_type} in a branch: {reason}") from None
+        finally:
+            self._enter(parent)
+        if not self.graph.sizes.consulted.isdisjoint(self.origins.keys() - known):
+            raise UnsupportedError("a shape in a branch depends on values computed there")
+        return [find(scope, output.name) for output in body.output]
+
+
+def find(scope: Scope, name: str) -> Tensor:
+    found = scope.get(name) or UnsupportedError(f"the type of '{name}' is not known")
+    if isinstance(found, UnsupportedError):
+        raise UnsupportedError(*found.args)
+    return found
+
+
+def _constant(initializer: onnx.TensorProto) -> Tensor:
+    dtype, shape = signature.dtype_of(initializer.data_type), tuple(initializer.dims)
+    fields = {field.name for field, _ in initializer.ListFields()} - {"external_data"}
+    if 0 in shape:
+        return constant(np.zeros(shape, dtype))
+    if any(name.endswith("_data") for name in fields):
+        return constant(onnx.numpy_helper.to_array(initializer))
+    return weight(Recipe("source", shape, dtype, argument=(initializer.name,)))
+
+
+def true_inputs(body: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
+    constants = {initializer.name for initializer in body.initializer}
+    return (info for info in body.input if info.name not in constants)
+
+
+def lower_partition(
+    model: onnx.ModelProto, example: Mapping[str, Array] | None, settings: Settings
+) -> Graph:
+    """Lowers twice if the first time shows that sizes are equal, so that they become one symbol."""
+    reader = signature.Reader(example)
+
+    def attempt(known: Mapping[Symbol, Size]) -> Graph:
+        graph = Graph(Assumptions(example is not None, known), settings)
+        with graph.building():
+            _lower_whole(model, graph, reader)
+        return graph
+
+    first = attempt({})
+    if not first.sizes.solved:
+        return first
+    try:
+        return attempt(first.sizes.solved)
+    except (InvalidInputError, CompileError):
+        return first  # its assumptions contradict each other, so a run will ask for a variant
+
+
+def _lower_whole(model: onnx.ModelProto, graph: Graph, reader: signature.Reader) -> None:
+    lowering = Lowering(model, graph)
+    graph.inputs = [reader.read(info, graph.sizes) for info in true_inputs(model.graph)]
+    scope: Scope = {tensor.name: tensor for tensor in graph.inputs}
+    lowering.add_constants(model.graph, scope)
+    for node in model.graph.node:
+        where = f"{node.op_type} node '{label(node)}'"
+        try:
+            lowering.lower(node, scope)
+            if not graph.sizes.consulted.isdisjoint(lowering.origins):
+                raise UnsupportedError("its shape depends on values computed beside it")
+        except MismatchError as error:
+            raise InvalidInputError(f"{where}: {error}") from None
+        except Exception as error:
+            raise CompileError(
+                f"{where}: {error}; the option exclude_ops leaves it to ORT"
+            ) from error
+    written = {tensor for step in graph.steps if not step.branch for tensor in step.writes}
+    for info in model.graph.output:
+        tensor = find(scope, info.name)
+        if tensor not in written:  # no output is a view of an input, a weight or another output
+            graph.nodes = (info.name,)
+            tensor = copy(tensor)
+        written.discard(tensor)
+        tensor.name = info.name
+        graph.outputs.append(tensor)

@@ -1,0 +1,87 @@
+"""ORT's own fused operators, which models that its tools have optimised contain."""
+
+from tvm_ep.compiler.frontend.ops.elementwise import gelu, swish
+from tvm_ep.compiler.frontend.ops.linear import mat_mul
+from tvm_ep.compiler.frontend.ops.normalisation import layer_normalization, rms_normalization
+from tvm_ep.compiler.frontend.ops.operands import expect_shape, supported_if
+from tvm_ep.compiler.frontend.ops.registry import elementwise, lowers
+from tvm_ep.compiler.ir.expr import Expr
+from tvm_ep.compiler.ir.graph import Tensor
+from tvm_ep.compiler.ir.tensors import arithmetic, filled, move_axis
+
+
+@elementwise("com.microsoft.Gelu")
+def plain_gelu(x: Expr) -> Expr:
+    return gelu(x)
+
+
+@elementwise("com.microsoft.BiasGelu")
+def bias_gelu(x: Expr, bias: Expr) -> Expr:
+    return gelu(x + bias)
+
+
+@elementwise("com.microsoft.FastGelu")
+def fast_gelu(x: Expr, bias: Expr | None = None) -> Expr:
+    return gelu(x + bias if bias else x, approximate="tanh")
+
+
+@elementwise("com.microsoft.QuickGelu")
+def quick_gelu(x: Expr, *, alpha: float = 1.702) -> Expr:
+    return swish(x, alpha=alpha)
+
+
+def _with_skip(x: Tensor, skip: Tensor, bias: Tensor | None, outputs: tuple[bool, ...]) -> Tensor:
+    supported_if(not any(outputs[1:3]), "its outputs for training are not supported")
+    total = arithmetic("add", x, skip)
+    total = arithmetic("add", total, bias) if bias else total
+    expect_shape(total, x.shape, "the sum with the skip and the bias")
+    return total
+
+
+@lowers("com.microsoft.SkipLayerNormalization")
+def skip_layer_normalization(
+    x: Tensor,
+    skip: Tensor,
+    gamma: Tensor,
+    beta: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+    outputs: tuple[bool, ...],
+) -> list[Tensor]:
+    total = _with_skip(x, skip, bias, outputs)
+    return [*layer_normalization(total, gamma, beta, epsilon=epsilon), total]
+
+
+@lowers("com.microsoft.SkipSimplifiedLayerNormalization")
+def skip_rms_normalization(
+    x: Tensor,
+    skip: Tensor,
+    gamma: Tensor,
+    bias: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+    outputs: tuple[bool, ...],
+) -> list[Tensor]:
+    total = _with_skip(x, skip, bias, outputs)
+    unwanted = [total, total]
+    return [rms_normalization(total, gamma, epsilon=epsilon), *unwanted, total]
+
+
+@lowers("com.microsoft.FusedMatMul")
+def fused_mat_mul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Tensor:
+    def operand(x: Tensor, is_transposed: int, has_rows_first: int) -> Tensor:
+        x = move_axis(x, 0, -2) if has_rows_first else x
+        return move_axis(x, -1, -2) if is_transposed and x.rank > 1 else x
+
+    y = mat_mul(operand(a, transA, transBatchA), operand(b, transB, transBatchB))
+    return y if alpha == 1 else arithmetic("mul", y, filled(alpha, y.dtype))

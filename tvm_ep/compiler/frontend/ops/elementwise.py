@@ -1,0 +1,255 @@
+"""Operators on single elements."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tvm_ep.compiler.frontend.ops.operands import scalar, slower_if, supported_if
+from tvm_ep.compiler.frontend.ops.registry import elementwise, lowers, moves
+from tvm_ep.compiler.frontend.signature import ANY, FLOATS, INTEGERS, NUMBERS, dtype_of
+from tvm_ep.compiler.ir.expr import Expr, apply, clamp, const, fma, larger, smaller, where
+from tvm_ep.compiler.ir.graph import Tensor
+from tvm_ep.compiler.ir.sizes import typical
+from tvm_ep.compiler.ir.tensors import arithmetic, as_half, cast, check, pointwise
+
+_LARGEST_UNROLLED_POWER = 16
+_WORTH_A_PARTITION = 1024  # elements
+
+
+def _named(op: str) -> Callable[..., Expr]:
+    return lambda *values: apply(op, *values)
+
+
+def _arithmetic(step: str) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda a, b: arithmetic(step, a, b)
+
+
+def _folded(op: str) -> Callable[..., Tensor]:
+    return lambda *inputs: functools.reduce(functools.partial(pointwise, _named(op)), inputs)
+
+
+_ROUNDINGS = ("Floor", "Ceil", "Round")
+_CURVES = ("Exp", "Log", "Sigmoid", "Erf", "Sqrt")
+_CIRCULAR = ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan")
+
+
+def _curve(op: str) -> Callable[[Tensor], Tensor]:
+    def lower(x: Tensor) -> Tensor:
+        slower_if(op in ("exp", "tanh") and x.dtype == "float64" and _is_large(x), "in float64")
+        return pointwise(_named(op), x)
+
+    return lower
+
+
+def _is_large(x: Tensor) -> bool:
+    return typical(x.size) >= _WORTH_A_PARTITION
+
+
+for _name in (*_ROUNDINGS, *_CURVES, *_CIRCULAR, *(f"{name}h" for name in _CIRCULAR)):
+    lowers(_name)(_curve(_name.lower()))
+for _name in ["And", "Or", "Xor", "Not"]:
+    elementwise(_name, ("bool",))(_named(_name.lower()))
+    elementwise(f"Bitwise{_name}", INTEGERS)(_named(_name.lower()))
+for _name in ("Add", "Sub", "Mul"):
+    lowers(_name, dtypes=NUMBERS)(_arithmetic(_name.lower()))
+
+elementwise("Abs", NUMBERS)(_named("abs"))
+elementwise("Neg", NUMBERS)(_named("neg"))
+lowers("Max", dtypes=NUMBERS)(_folded("max"))
+lowers("Min", dtypes=NUMBERS)(_folded("min"))
+lowers("Sum")(_folded("add"))
+lowers("Mean")(lambda *inputs: pointwise(lambda x: x / len(inputs), _folded("add")(*inputs)))
+elementwise("Equal", ANY)(_named("equal"))
+elementwise("Less", NUMBERS)(lambda a, b: a < b)
+elementwise("LessOrEqual", NUMBERS)(lambda a, b: a <= b)
+elementwise("Greater", NUMBERS)(lambda a, b: a > b)
+elementwise("GreaterOrEqual", NUMBERS)(lambda a, b: a >= b)
+elementwise("IsNaN")(_named("is_nan"))
+elementwise("Reciprocal")(lambda x: 1.0 / x)
+elementwise("Softsign")(lambda x: x / (abs(x) + 1.0))
+
+
+def _check_divisor(divisor: Tensor) -> None:
+    if divisor.dtype in INTEGERS:
+        check(divisor, lambda value: value.equals(0), "integer division by zero")
+
+
+@lowers("Div", dtypes=NUMBERS)
+def div(a: Tensor, b: Tensor) -> Tensor:
+    _check_divisor(b)
+    return arithmetic("div", a, b)
+
+
+@lowers("Mod", dtypes=NUMBERS)
+def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    def remainder(x: Expr, y: Expr) -> Expr:
+        rest = apply("rem", x, y)
+        return rest if fmod else where(~rest.equals(0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
+
+    supported_if(fmod or a.dtype in INTEGERS, "a float's remainder needs fmod=1")
+    slower_if(a.dtype in FLOATS and _is_large(a), "at a float's remainder")
+    _check_divisor(b)
+    return pointwise(remainder, a, b)
+
+
+@lowers("Pow", dtypes=(*FLOATS, "int32", "int64"))
+def power(base: Tensor, exponent: Tensor) -> Tensor:
+    known = exponent.content.item() if exponent.content is not None and exponent.size == 1 else None
+
+    def element(x: Expr, y: Expr) -> Expr:
+        if known is not None and known in range(1, _LARGEST_UNROLLED_POWER + 1):
+            return functools.reduce(Expr.__mul__, [x] * int(known))
+        if known == 0.5 and x.is_float:
+            return where(x.equals(-math.inf), math.inf, abs(apply("sqrt", x)))
+        dtype = x.dtype if x.dtype == y.dtype and x.is_float else "float64"
+        return apply("pow", x.astype(dtype), y.astype(dtype)).astype(x.dtype)
+
+    return pointwise(element, base, exponent)
+
+
+@elementwise("BitShift", tuple(dtype for dtype in INTEGERS if dtype.startswith("u")))
+def bit_shift(x: Expr, amount: Expr, *, direction: str) -> Expr:
+    bits = 8 * np.dtype(x.dtype).itemsize
+    safe = amount & (bits - 1)
+    return where(amount < bits, x << safe if direction == "LEFT" else x >> safe, 0)
+
+
+@elementwise("Sign", NUMBERS)
+def sign(x: Expr) -> Expr:
+    return where(x > 0, 1, where(x < 0, -1, x))
+
+
+@elementwise("IsInf")
+def is_inf(x: Expr, *, detect_negative: int = 1, detect_positive: int = 1) -> Expr:
+    negative, positive = x.equals(-math.inf), x.equals(math.inf)
+    return (negative & bool(detect_negative)) | (positive & bool(detect_positive))
+
+
+@lowers("Where", dtypes=("bool",), widens=False)
+def where_(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    if x.unrounded or y.unrounded:
+        return as_half(pointwise(where, condition, cast(x, "float32"), cast(y, "float32")))
+    return pointwise(where, condition, x, y)
+
+
+@moves("Cast")
+def cast_(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return cast(x, dtype_of(to))
+
+
+@moves("CastLike")
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return cast(x, like.dtype)
+
+
+@moves("Identity")
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+@moves("Dropout")
+def dropout(
+    x: Tensor,
+    ratio: object = None,
+    training_mode: Tensor | None = None,
+    *,
+    seed: int = 0,
+    opset: int,
+) -> list[Tensor]:
+    if training_mode:
+        known = training_mode.content
+        supported_if(known is not None and known.item() == 0, "it may be in training mode")
+    return [x, pointwise(lambda _: const(1, "bool"), x)] if opset >= 12 else [x]
+
+
+@lowers("Clip", dtypes=NUMBERS, widens=False)
+def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    dtype = "float32" if x.dtype == "float16" else x.dtype
+    limits: Any = np.finfo(x.dtype) if x.dtype in FLOATS else np.iinfo(x.dtype)
+
+    def bound(given: Tensor | float | None, default: float) -> Expr:
+        if isinstance(given, Tensor):
+            return scalar(given).astype(dtype)
+        return const(default if given is None else given, dtype)  # so infinity is clipped too
+
+    low, high = bound(min, limits.min), bound(max, limits.max)
+    return pointwise(lambda value: clamp(value.astype(dtype), low, high).astype(x.dtype), x)
+
+
+@elementwise("Relu", NUMBERS)
+def relu(x: Expr) -> Expr:
+    return where(x < 0, 0, x)  # not a maximum: NaN must pass through
+
+
+@elementwise("LeakyRelu")
+def leaky_relu(x: Expr, *, alpha: float = 0.01) -> Expr:
+    return where(x < 0, x * alpha, x)
+
+
+@elementwise("PRelu", NUMBERS)
+def parametric_relu(x: Expr, slope: Expr) -> Expr:
+    return where(x < 0, x * slope, x)
+
+
+@elementwise("ThresholdedRelu")
+def thresholded_relu(x: Expr, *, alpha: float = 1.0) -> Expr:
+    return where(x > alpha, x, 0)
+
+
+@elementwise("Elu")
+def elu(x: Expr, *, alpha: float = 1.0) -> Expr:
+    return where(x < 0, apply("expm1", x) * alpha, x)
+
+
+@elementwise("Selu")
+def selu(x: Expr, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Expr:
+    return elu(x, alpha=alpha) * gamma
+
+
+@elementwise("Celu")
+def celu(x: Expr, *, alpha: float = 1.0) -> Expr:
+    return larger(x, 0) + smaller(apply("expm1", x / alpha) * alpha, 0)
+
+
+@elementwise("HardSigmoid")
+def hard_sigmoid(x: Expr, *, alpha: float = 0.2, beta: float = 0.5) -> Expr:
+    return clamp(fma(x, alpha, beta), 0, 1)
+
+
+@elementwise("HardSwish")
+def hard_swish(x: Expr) -> Expr:
+    return x * hard_sigmoid(x, alpha=1 / 6)
+
+
+@elementwise("Swish")
+def swish(x: Expr, *, alpha: float = 1.0) -> Expr:
+    return x * apply("sigmoid", x * alpha)
+
+
+@elementwise("Softplus")
+def softplus(x: Expr) -> Expr:
+    return relu(x) + apply("log1p", apply("exp_nonpositive", -abs(x)))
+
+
+@elementwise("Mish")
+def mish(x: Expr) -> Expr:
+    return x * apply("tanh", softplus(x))
+
+
+@elementwise("Gelu")
+def gelu(x: Expr, *, approximate: str = "none") -> Expr:
+    if approximate == "tanh":
+        slope = math.sqrt(2 / math.pi)
+        curve = apply("tanh", x * fma(x * x, 0.044715 * slope, slope))
+    else:
+        curve = apply("erf", x * math.sqrt(0.5))
+    return x * fma(curve, 0.5, 0.5)
+
+
+@elementwise("Shrink", NUMBERS)
+def shrink(x: Expr, *, bias: float = 0.0, lambd: float = 0.5) -> Expr:
+    wide = x if x.is_float else x.astype("float64")
+    return where(wide < -lambd, wide + bias, where(wide > lambd, wide - bias, 0)).astype(x.dtype)

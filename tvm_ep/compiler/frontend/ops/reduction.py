@@ -1,0 +1,157 @@
+"""Operators that reduce or scan along axes."""
+
+from collections.abc import Callable, Sequence
+
+from tvm_ep.compiler.cpu.loops import Update
+from tvm_ep.compiler.cpu.top_k import LARGEST_K, top_k_of_rows
+from tvm_ep.compiler.frontend.ops.operands import (
+    Ints,
+    as_axes,
+    as_ints,
+    as_sizes,
+    axis_of,
+    slower_if,
+)
+from tvm_ep.compiler.frontend.ops.registry import lowers
+from tvm_ep.compiler.frontend.signature import ANY, FLOATS, NUMBERS
+from tvm_ep.compiler.ir.expr import (
+    Expr,
+    apply,
+    below,
+    const,
+    guarded,
+    identity_of,
+    lift,
+    reduce,
+    where,
+)
+from tvm_ep.compiler.ir.graph import Tensor, current, sizes
+from tvm_ep.compiler.ir.sizes import Axis, Size, bounds, maximum, product
+from tvm_ep.compiler.ir.tensors import (
+    axes_in,
+    compute,
+    move_axis,
+    new_index,
+    pointwise,
+    reduced,
+    replaced,
+    reshape,
+)
+
+Reduction = Callable[[Tensor, Sequence[int]], Tensor]
+
+
+def mean(x: Tensor, axes: Sequence[int], term: Callable[[Expr], Expr] = lambda x: x) -> Tensor:
+    """Of nothing it is 0, as in ORT."""
+    count = maximum(product(x.shape[axis] for axis in set(axes)), 1)
+    return pointwise(lambda total: total / count, reduced("add", x, axes, term))
+
+
+def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
+    def finite(peak: Expr) -> Expr:
+        return where((peak - peak).equals(0), peak, 0)
+
+    shift = pointwise(finite, reduced("max", x, axes))
+    total = reduced("add", pointwise(lambda a, b: apply("exp", a - b), x, shift), axes)
+    return pointwise(lambda a, b: apply("log", a) + b, total, shift)
+
+
+def _then(op: str, first: Reduction) -> Reduction:
+    return lambda x, axes: pointwise(lambda value: apply(op, value), first(x, axes))
+
+
+def _plain(kind: str, term: Callable[[Expr], Expr] = lambda x: x) -> Reduction:
+    return lambda x, axes: reduced(kind, x, axes, term)
+
+
+def _without(x: Tensor, axes: Sequence[int], keepdims: int) -> Tensor:
+    return x if keepdims else reshape(x, [n for axis, n in enumerate(x.shape) if axis not in axes])
+
+
+def _register(name: str, reduction: Reduction, dtypes: tuple[str, ...]) -> None:
+    @lowers(name, dtypes=dtypes)
+    def lower(
+        x: Tensor, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Tensor:
+        chosen = () if axes is None else as_axes(axes, x.rank)
+        chosen = chosen if chosen or noop_with_empty_axes else tuple(range(x.rank))
+        return _without(reduction(x, chosen), chosen, keepdims)
+
+
+_register("ReduceSum", _plain("add"), NUMBERS)
+_register("ReduceProd", _plain("mul"), NUMBERS)
+_register("ReduceMax", _plain("max"), ANY)
+_register("ReduceMin", _plain("min"), ANY)
+_register("ReduceL1", _plain("add", abs), NUMBERS)
+_register("ReduceSumSquare", _plain("add", lambda x: x * x), NUMBERS)
+_register("ReduceL2", _then("sqrt", _plain("add", lambda x: x * x)), FLOATS)
+_register("ReduceLogSum", _then("log", _plain("add")), FLOATS)
+_register("ReduceLogSumExp", log_sum_exp, FLOATS)
+_register("ReduceMean", mean, NUMBERS)
+
+
+def position_of(kind: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
+    """Of the "max" or "min" along an axis, which stays. A NaN is passed over unless it is first."""
+    size = x.shape[axis]
+    sizes().require(size, 1, "the axis is empty")
+    worst = identity_of(kind, x.dtype)
+    best = reduced(kind, x, [axis], lambda value: where(value.equals(value), value, worst))
+
+    def element(*index: Size) -> Expr:
+        def candidate(i: Size) -> Expr:
+            is_best = x[replaced(index, axis, i)].equals(best[index])
+            return where(is_best, lift(i), 0 if last else size - 1)
+
+        first = x[replaced(index, axis, 0)]
+        return where(first.equals(first), reduce("max" if last else "min", [size], candidate), 0)
+
+    return compute(best.shape, element)
+
+
+def _register_position(name: str, kind: str) -> None:
+    @lowers(name, dtypes=NUMBERS)
+    def lower(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+        axis = axis_of(axis, x.rank)
+        return _without(position_of(kind, x, axis, bool(select_last_index)), [axis], keepdims)
+
+
+_register_position("ArgMax", "max")
+_register_position("ArgMin", "min")
+
+
+def _register_scan(name: str, kind: str) -> None:
+    @lowers(name, dtypes=NUMBERS)
+    def lower(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        along = axis_of(as_ints(axis, "axis")[0], x.rank)
+        result, index = Tensor(x.shape, x.dtype), new_index(x.shape)
+        step = index[along]
+
+        def at(i: Size) -> tuple[Size, ...]:
+            return replaced(index, along, x.shape[along] - 1 - i if reverse else i)
+
+        before, start = at(step - 1), const(kind == "mul", x.dtype)
+        if exclusive:
+            value = guarded(below(0, step), apply(kind, result[before], x[before]), start)
+        else:
+            value = apply(kind, guarded(below(0, step), result[before], start), x[at(step)])
+        carried = step if isinstance(step, Axis) else None
+        current().add(Update(result[at(step)], value, axes_in(index), carried))
+        return result
+
+
+_register_scan("CumSum", "add")
+_register_scan("CumProd", "mul")
+
+
+@lowers("TopK", dtypes=NUMBERS)
+def top_k(
+    x: Tensor, k: Tensor | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> list[Tensor]:
+    axis = axis_of(axis, x.rank)
+    (count,) = as_sizes(k, "count") if isinstance(k, Tensor) else (k,)
+    is_short = min(bounds(count)[1], bounds(x.shape[axis])[1]) <= LARGEST_K
+    slower_if(not is_short, f"for a k that may pass {LARGEST_K}")
+    sizes().require(count, 0, "k is negative")
+    sizes().require(x.shape[axis], count, "k is larger than the axis")
+    results = top_k_of_rows(move_axis(x, axis, -1), count, bool(largest))
+    return [move_axis(result, -1, axis) for result in results]

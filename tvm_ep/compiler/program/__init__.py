@@ -1,0 +1,1 @@
+"""Kernels become a `Program`: the plan, the graph executor and the VM."""

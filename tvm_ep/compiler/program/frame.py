@@ -1,0 +1,139 @@
+"""What one entry's steps are given at run time: places in the arena, sizes and task counts.
+
+All such numbers live in the run's table. `plan` computes them, and both runners read them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tvm_ep.compiler.ir.graph import Graph, Step, Tensor
+from tvm_ep.compiler.ir.sizes import Size, Symbol, maximum, minimum
+from tvm_ep.compiler.passes.memory import Lifetime, plan_memory
+from tvm_ep.compiler.program.kernel_functions import Instance, instantiate
+from tvm_ep.compiler.program.objects import ObjectFiles
+from tvm_ep.errors import CompileError
+from tvm_ep.runtime.program import KernelCall, Slot
+from tvm_ep.runtime.recipe import Recipe
+
+TASKS = Symbol("tasks")
+"""`Slot.TASKS`, as a size."""
+
+_TABLE, _ARENA, _FIRST_INPUT = range(3)  # among the parameters of `main`
+_WORK_OF_A_TASK = 1 << 18  # multiply-adds; less is over before another thread has woken up
+
+
+@dataclass(frozen=True)
+class Argument:
+    """The value in a slot of the table, added to the address of one of `main`'s tensors, if any."""
+
+    slot: int
+    parameter: int | None = None
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: int
+    tasks_slot: int
+    profile_slot: int
+    arguments: tuple[Argument, ...]
+    branch: tuple[tuple[Argument, bool], ...]
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    step: Step
+    instance: Instance
+    tasks: Size
+    scratch_bytes: Size  # of each task
+
+
+class Frame:
+    def __init__(self, graph: Graph, library: ObjectFiles) -> None:
+        self.graph = graph
+        steps = [_prepare(step, library) for step in graph.steps]
+        read = [tensor for step in graph.steps for tensor in step.reads]
+        self.weights: list[Recipe] = list(
+            dict.fromkeys(tensor.recipe for tensor in read if tensor.is_weight and tensor.recipe)
+        )
+        ports = (*graph.inputs, *self.weights, *graph.outputs)
+        self._parameters = {port: number for number, port in enumerate(ports, _FIRST_INPUT)}
+        self._parameters[graph.status] = _TABLE
+        self.parameter_count = _FIRST_INPUT + len(ports)
+
+        self.arena = plan_memory(list(self._lifetimes(steps)))
+        self.offsets = [Symbol(f"offset{number}") for number in range(len(self.arena))]
+        pairs = zip(self.arena, self.offsets, strict=True)
+        self._offsets = {life.owner: offset for slot, offset in pairs for life in slot.tenants}
+
+        dims = [size for output in graph.outputs for size in output.shape]
+        self.table: list[Size] = [0] * Slot.OUTPUT_DIMS + dims
+        self._slots: dict[Size, int] = {}
+        self.launches = [
+            self._launch(each, library.kernels[each.instance.symbol]) for each in steps
+        ]
+        self.calls = tuple(map(self._describe, steps, self.launches))
+        # A launch gathers its kernel's arguments after everything else.
+        self.arguments_slot = len(self.table)
+        self.table_size = len(self.table) + max(
+            (len(x.arguments) for x in self.launches), default=0
+        )
+
+    def _parameter(self, tensor: Tensor) -> int | None:
+        return self._parameters.get(tensor.recipe if tensor.is_weight else tensor)
+
+    def _lifetimes(self, steps: list[_Prepared]) -> Iterator[Lifetime]:
+        spans: dict[Tensor, tuple[int, int]] = {}
+        for number, each in enumerate(steps):
+            for tensor in (*each.step.writes, *each.step.reads):
+                spans[tensor] = spans.get(tensor, (number,))[0], number
+            if each.scratch_bytes != 0:
+                size = maximum(each.scratch_bytes, 0) * each.tasks
+                yield Lifetime(each.step, size, number, number, is_layer_scope=True)
+        for tensor, span in spans.items():
+            if self._parameter(tensor) is None:
+                yield Lifetime(tensor, tensor.size * tensor.itemsize, *span)
+
+    def _slot(self, size: Size) -> int:
+        if size not in self._slots:
+            self._slots[size] = len(self.table)
+            self.table.append(size)
+        return self._slots[size]
+
+    def _argument(self, value: Tensor | Size) -> Argument:
+        if not isinstance(value, Tensor):
+            return Argument(self._slot(value))
+        if (parameter := self._parameter(value)) is not None:
+            return Argument(self._slot(0), parameter)
+        return Argument(self._slot(self._offsets[value]), _ARENA)
+
+    def _launch(self, each: _Prepared, kernel: int) -> Launch:
+        scratch = Argument(self._slot(self._offsets.get(each.step, 0)), _ARENA)
+        values = (each.scratch_bytes, *each.instance.arguments.values())
+        branch = tuple((self._argument(flag), side) for flag, side in each.step.branch)
+        profile_slot = 0
+        if self.graph.settings.profile:
+            profile_slot = len(self.table)
+            touched = sum(t.size * t.itemsize for t in (*each.step.reads, *each.step.writes))
+            self.table += [0, each.step.computation.flops, touched]
+        arguments = (scratch, *map(self._argument, values))
+        return Launch(kernel, self._slot(each.tasks), profile_slot, arguments, branch)
+
+    def _describe(self, each: _Prepared, launch: Launch) -> KernelCall:
+        workload = each.step.computation.workload
+        is_tuned = workload in self.graph.settings.knobs
+        slot = launch.profile_slot or None
+        return KernelCall(each.instance.symbol, each.step.nodes, workload, is_tuned, slot)
+
+
+def _prepare(step: Step, library: ObjectFiles) -> _Prepared:
+    try:
+        instance = instantiate(step.computation)
+        scratch_bytes = library.add_kernel(instance)
+    except Exception as error:
+        raise CompileError(
+            f"could not generate code for the nodes {list(step.nodes)} ({error!r}); "
+            "the option exclude_ops leaves them to ORT"
+        ) from error
+    wanted = step.computation.work // _WORK_OF_A_TASK
+    tasks = 1 if isinstance(wanted, int) and wanted < 2 else maximum(minimum(wanted, TASKS), 1)
+    return _Prepared(step, instance, tasks, scratch_bytes)

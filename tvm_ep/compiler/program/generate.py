@@ -1,0 +1,44 @@
+"""Turns optimised graphs into one `Program`."""
+
+from collections.abc import Callable, Sequence
+
+from tvm_ep.compiler.cpu.target import resolve_target
+from tvm_ep.compiler.ir.graph import Graph
+from tvm_ep.compiler.program import graph_executor, virtual_machine
+from tvm_ep.compiler.program.frame import Frame
+from tvm_ep.compiler.program.launch import emit_launcher
+from tvm_ep.compiler.program.objects import building_library
+from tvm_ep.compiler.program.plan import emit_plan
+from tvm_ep.compiler.settings import Settings
+from tvm_ep.runtime.program import Entry, Port, Program
+
+
+def generate(
+    graphs: Sequence[Graph], settings: Settings, progress: Callable[[int, int], None]
+) -> Program:
+    target, on_vm = resolve_target(settings.target), settings.executor == "vm"
+    frames: dict[str, Frame] = {}
+    with building_library(target) as library:
+        for number, graph in enumerate(graphs):
+            symbol = f"partition{number}"
+            frame = frames[symbol] = Frame(graph, library)
+            main = () if on_vm else graph_executor.emit_main(frame, symbol, target)
+            library.add_glue([emit_plan(frame, symbol, target), *main])
+        builtins = virtual_machine.emit_builtins(target) if on_vm else ()
+        library.add_glue(
+            [*emit_launcher(list(library.kernels), target, settings.profile), *builtins]
+        )
+        bytecode = virtual_machine.compile_bytecode(frames) if on_vm else b""
+        code = library.link(progress)
+    entries = tuple(_entry(symbol, frame) for symbol, frame in frames.items())
+    return Program(code, bytecode, target.architecture, tuple(sorted(target.features)), entries)
+
+
+def _entry(symbol: str, frame: Frame) -> Entry:
+    graph = frame.graph
+    inputs, outputs = (
+        tuple(Port(tensor.name, tensor.dtype, tensor.rank) for tensor in tensors)
+        for tensors in (graph.inputs, graph.outputs)
+    )
+    weights, faults = tuple(frame.weights), tuple(graph.faults)
+    return Entry(symbol, inputs, outputs, weights, frame.table_size, faults, frame.calls)

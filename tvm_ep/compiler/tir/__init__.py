@@ -1,0 +1,1 @@
+"""Writing TIR: values, loops and maths."""

@@ -1,0 +1,263 @@
+"""Turns expressions into TIR. One that depends on a `Lane` becomes a vector."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from tvm import ir, tirx
+
+from tvm_ep.compiler.cpu.target import Target
+from tvm_ep.compiler.ir.expr import Computed, Expr, Pointer, address_of
+from tvm_ep.compiler.ir.sizes import (
+    Axis,
+    Polynomial,
+    Size,
+    SizeFunction,
+    Sym,
+    never_negative,
+    stride,
+)
+from tvm_ep.compiler.ir.term import Term, substitute, walk
+from tvm_ep.compiler.tir import math, operations
+from tvm_ep.compiler.tir.dot_products import DOT_PRODUCTS
+from tvm_ep.compiler.tir.function import Function
+from tvm_ep.compiler.tir.operations import OPERATIONS, Tir, constant, spread, vector_type
+
+
+class Lane(Axis):
+    """An axis whose steps are the lanes of a vector."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width)
+        self.width = width
+
+
+def lane_of(*values: Any) -> Lane | None:
+    axes = (axis for value in values if isinstance(value, Term) for axis in value.axes)
+    return next((axis for axis in axes if isinstance(axis, Lane)), None)
+
+
+def width_of(*values: Any) -> int:
+    lane = lane_of(*values)
+    return lane.width if lane else 1
+
+
+def _in_every_lane(condition: Expr, lane: Lane) -> Expr | None:
+    """A scalar condition for that, if checking the first lane and the last is enough."""
+    if lane not in condition.axes:
+        return condition
+    if condition.op == "and":
+        a, b = (_in_every_lane(part, lane) for part in condition.args)
+        return a and b and a & b
+    if condition.op != "negative" or not isinstance(step := stride(condition.args[0], lane), int):
+        return None
+    return substitute(condition, {lane: lane.width - 1 if step > 0 else 0})
+
+
+class Values:
+    def __init__(self, function: Function, target: Target) -> None:
+        self.function, self.target = function, target
+        self.bound: dict[Any, Tir] = {}  # symbols, loop axes and registers
+        self.masks: dict[Lane | None, Tir] = {}  # the lanes that may touch memory, if not all
+        # A store may change what an expression reads, so results are shared within a statement.
+        self._statement = object()
+
+    def next_statement(self) -> None:
+        self._statement = object()
+
+    @contextlib.contextmanager
+    def masked(self, lane: Lane, mask: Tir) -> Iterator[None]:
+        outer = self.masks
+        self.masks = outer | {lane: self.function.keep(self._within_mask(lane, mask))}
+        yield
+        self.masks = outer
+
+    def _within_mask(self, lane: Lane, mask: Tir) -> Tir:
+        return tirx.And(self.masks[lane], mask) if lane in self.masks else mask
+
+    def size(self, size: Size) -> Tir:
+        if isinstance(size, int):
+            return constant(size)
+        if size in self.bound:
+            return self.bound[size]
+        if isinstance(size, Lane):
+            return tirx.Ramp(constant(0), constant(1), size.width)
+        if isinstance(size, Computed):
+            return self.value(size.args[0])
+        if (known := self.function.recall(size)) is not None:
+            return known
+        if isinstance(size, Polynomial):
+            return self._polynomial(size)
+        assert isinstance(size, SizeFunction), f"{size} has no value here"
+        result = self.function.keep(self._call(size))
+        if not any(isinstance(term, Computed) for term in walk(size)):
+            self.function.remember(size, result)
+        return result
+
+    def _polynomial(self, size: Polynomial) -> Tir:
+        def combine(make: Any, items: list[Tir]) -> Tir:
+            items.sort(key=lambda item: operations.type_of(item)[1])  # scalars first
+            return functools.reduce(
+                lambda a, b: make(spread(a, operations.type_of(b)[1]), b), items
+            )
+
+        products = [
+            combine(tirx.Mul, [*map(self.size, atoms)] + [constant(c)] * (c != 1 or not atoms))
+            for atoms, c in size.terms.items()
+        ]
+        return combine(tirx.Add, products)
+
+    def _call(self, size: SizeFunction) -> Tir:
+        lanes = width_of(size)
+        a, b = (spread(self.size(arg), lanes) for arg in size.args)
+        if size.name != "floordiv":
+            return (tirx.Min if size.name == "minimum" else tirx.Max)(a, b)
+        dividend, divisor = size.args
+        if isinstance(divisor, int) and divisor.bit_count() == 1:
+            return tirx.RShift(a, constant(divisor.bit_length() - 1, lanes=lanes))
+        if isinstance(divisor, Sym):
+            b = tirx.Max(b, constant(1, lanes=lanes))
+        if never_negative(dividend):
+            unsigned = vector_type("uint64", lanes)
+            return tirx.Cast(a.ty, tirx.Div(tirx.Cast(unsigned, a), tirx.Cast(unsigned, b)))
+        # -1 where the remainder is negative
+        return tirx.Add(tirx.Div(a, b), tirx.RShift(tirx.Mod(a, b), constant(63, lanes=lanes)))
+
+    def value(self, value: Expr, lanes: int = 1) -> Tir:
+        if value.op == "const":
+            return constant(value.args[0], value.dtype, lanes)
+        if value.op == "register":
+            return spread(self.bound[value.args[0]], lanes)
+        key = (self._statement, value)
+        result = self.function.recall(value)
+        result = self.function.recall(key) if result is None else result
+        if result is None:
+            result = self._compute(value)
+            result = result if operations.is_register(result) else self.function.keep(result)
+            self.function.remember(key, result)
+        return spread(result, lanes)
+
+    def _compute(self, value: Expr) -> Tir:
+        op, args, lanes = value.op, value.args, width_of(value)
+        if op == "index":
+            return self.size(args[0])
+        if op == "negative":
+            return tirx.LT(self.size(args[0]), constant(0, lanes=lanes))
+        if op == "read":
+            return self._read(value)
+        if op == "guarded":
+            return self._guarded(value)
+        if op == "reduce":
+            # Its own statements store nothing, so what this one has computed still holds.
+            statement, total = self._statement, self.reduce(value)
+            self._statement = statement
+            return total
+        if op == "library":
+            return operations.library_call(args[0], [self.value(x, lanes) for x in args[1:]])
+        # Before a polynomial too, so that the recursion does not go through it to reach them.
+        operands = [self.value(arg, lanes) for arg in args]
+        if op not in (*OPERATIONS, *DOT_PRODUCTS, "cast", "reinterpret"):
+            return self.value(math.expand(op, args))
+        if op == "cast":
+            return operations.cast(operands[0], value.dtype)
+        if op == "reinterpret":
+            return operations.call(op, vector_type(value.dtype, lanes), *operands)
+        if op in DOT_PRODUCTS:
+            return DOT_PRODUCTS[op](self.target, *operands)
+        return OPERATIONS[op](*operands)
+
+    def reduce(self, value: Expr) -> Tir:
+        raise NotImplementedError
+
+    def _guarded(self, value: Expr) -> Tir:
+        condition, then, otherwise = value.args
+        lane, lanes = lane_of(condition), width_of(value)
+        result = self.function.variable(value.dtype, lanes)
+        if lane is None:
+            with self.function.when(self.value(condition)):
+                self.function.assign(result, self.value(then, lanes))
+            with self.function.otherwise():
+                self.function.assign(result, self.value(otherwise, lanes))
+            return result
+        everywhere = _in_every_lane(condition, lane)
+        if everywhere is None or any(getattr(term, "op", "") == "guarded" for term in walk(then)):
+            self._assign_masked(result, value, lane)
+            return result
+        with self.function.when(self.value(everywhere)):  # as it is, away from the borders
+            self.function.assign(result, self.value(then, lanes))
+        with self.function.otherwise():
+            self._assign_masked(result, value, lane)
+        return result
+
+    def _assign_masked(self, result: Tir, value: Expr, lane: Lane) -> None:
+        condition, then, otherwise = value.args
+        flag = self.value(condition)
+        self.function.assign(result, constant(0, value.dtype, lane.width))
+        for mask, side in ((flag, then), (tirx.Not(flag), otherwise)):
+            # With some lane active, the tensors that this side reads are not empty.
+            active = self._within_mask(lane, mask)
+            is_taken = operations.intrinsic("vector.reduce.or", "bool", active)
+            skip = contextlib.nullcontext() if side.op == "const" else self.function.when(is_taken)
+            with skip, self.masked(lane, mask):
+                chosen = tirx.Select(mask, self.value(side, lane.width), result)
+                self.function.assign(result, chosen)
+
+    def _buffer(self, pointer: Pointer) -> Tir:
+        if (buffer := self.function.recall(pointer)) is None:
+            buffer = self.function.memory(self.size(pointer.address), pointer.dtype)
+            self.function.remember(pointer, buffer)
+        return buffer
+
+    def raw_pointer(self, address: Size) -> Tir:
+        return tirx.reinterpret(ir.PointerType(ir.PrimType("uint8")), self.size(address))
+
+    def _index(self, offset: Size, lane: Lane | None) -> Tir:
+        step = stride(offset, lane) if lane else None
+        if lane is None or step is None or lane in self.masks:
+            return self.size(offset)
+        return tirx.Ramp(self.size(substitute(offset, {lane: 0})), self.size(step), lane.width)
+
+    def _read(self, read: Expr) -> Tir:
+        pointer, offset = read.args
+        lane, lanes = lane_of(offset), width_of(offset)
+        stored = "uint8" if read.dtype == "bool" else read.dtype
+        mask = self.masks.get(lane)
+        if lane and mask is not None and stride(offset, lane) == 1:
+            start = self.raw_pointer(substitute(address_of(read), {lane: 0}))
+            zeros = constant(0, stored, lanes)
+            loaded = operations.intrinsic(
+                "masked.load", vector_type(stored, lanes), start, mask, zeros
+            )
+        else:
+            index = self._index(offset, lane)
+            if mask is not None:
+                index = tirx.Select(mask, index, constant(0, lanes=lanes))
+            loaded = tirx.BufferLoad(self._buffer(pointer), [index])
+        return loaded if stored == read.dtype else operations.cast(loaded, read.dtype)
+
+    def write(self, place: Expr, value: Expr) -> None:
+        pointer, offset = place.args
+        lane, lanes = lane_of(offset), width_of(offset)
+        stored, mask = self.value(value, lanes), self.masks.get(lane)
+        stored = operations.cast(stored, "uint8") if place.dtype == "bool" else stored
+        if lane is None or mask is None:
+            index = self._index(offset, lane)
+            self.function.add(tirx.BufferStore(self._buffer(pointer), stored, [index]))
+        elif stride(offset, lane) == 1:
+            start = self.raw_pointer(substitute(address_of(place), {lane: 0}))
+            self.function.add(operations.intrinsic("masked.store", "void", stored, start, mask))
+        else:
+            self._scatter(self._buffer(pointer), self.size(offset), stored, mask)
+
+    def _scatter(self, buffer: Tir, offsets: Tir, values: Tir, mask: Tir) -> None:
+        spilled = []
+        for vector in (offsets, values, operations.cast(mask, "uint8")):
+            dtype, lanes = operations.type_of(vector)
+            spilled.append(self.function.local(dtype, lanes))
+            every_lane = tirx.Ramp(constant(0), constant(1), lanes)
+            self.function.add(tirx.BufferStore(spilled[-1], vector, [every_lane]))
+        with self.function.loop(constant(lanes)) as i:
+            offset, value, active = (tirx.BufferLoad(each, [i]) for each in spilled)
+            with self.function.when(operations.cast(active, "bool")):
+                self.function.add(tirx.BufferStore(buffer, value, [offset]))
