@@ -146,7 +146,9 @@ class Partition:
         weights = pack(entry.weights, self.compiled.weights, late)
         is_guard = api.array([fault.is_guard for fault in entry.faults], ctypes.c_bool)
         self.variants.append(Variant(library, entry, weights, self._host.tasks))
-        native_variant = shim.add_variant(self.node, is_guard, len(is_guard))
+        pairs = dict(entry.in_place)
+        in_place = api.array([pairs.get(i, -1) for i in range(len(entry.outputs))], ctypes.c_int)
+        native_variant = shim.add_variant(self.node, in_place, is_guard, len(is_guard))
         self.add_runner(len(self.variants) - 1, native_variant)
 
     def _specialise(self, context: Handle) -> None:

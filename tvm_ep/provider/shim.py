@@ -52,7 +52,7 @@ def _allocated(address: int | None, *call: object) -> int:
 set_factory = _declare("set_factory", None, c_void_p)
 ort_api = _declare("ort_api", c_void_p)
 new_node = _constructor("new_node", c_void_p, c_int64, c_bool, c_size_t, c_size_t, c_void_p)
-add_variant = _constructor("add_variant", c_void_p, c_void_p, c_size_t)
+add_variant = _constructor("add_variant", c_void_p, c_void_p, c_void_p, c_size_t)
 add_runner = _constructor("add_runner", c_void_p, c_void_p, c_void_p, c_void_p, c_void_p)
 latest_table = _declare("latest_table", c_void_p, c_void_p)
 free_node = _declare("free_node", None, c_void_p)

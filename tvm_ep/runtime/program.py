@@ -78,6 +78,9 @@ class Entry:
     table_size: int
     faults: tuple[Fault, ...]
     calls: tuple[KernelCall, ...]
+    # Pairs of an output's index and an input's, with each output in one pair at most. The caller
+    # may give the two the very same memory. Kernels compare addresses, and are right either way.
+    in_place: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)

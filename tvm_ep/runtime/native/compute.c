@@ -28,7 +28,8 @@ typedef struct Runner {
 typedef struct Variant {
   _Atomic(struct Variant *) next;
   _Atomic(Runner *) runners;
-  bool is_guard[]; /* for each fault */
+  bool *is_guard; /* for each fault */
+  int in_place[]; /* for each output, the input whose memory it may have, or -1 */
 } Variant;
 
 /* An input or output. ORT numbers them in an order of its own. */
@@ -130,15 +131,20 @@ static OrtStatus *bind_outputs(Node *node, Runner *runner, OrtKernelContext *con
 
 /* IOBinding lets a caller bind one array as both an input and an output, such as an RNN's state.
  * A kernel could then overwrite what a later one reads. */
-static bool outputs_overlap_inputs(Node *node, Runner *runner) {
+static bool outputs_overlap_inputs(Node *node, Variant *variant, Runner *runner) {
+  uintptr_t starts[node->inputs + 1], ends[node->inputs + 1];
   for (size_t i = 0; i < node->inputs; i++) {
-    uintptr_t start = (uintptr_t)input_of(runner, i)->data;
-    uintptr_t end = start + bytes_of(input_of(runner, i));
-    for (size_t j = 0; j < node->outputs; j++) {
-      DLTensor *output = output_of(node, runner, j);
-      uintptr_t other = (uintptr_t)output->data;
-      if (other < end && start < other + bytes_of(output)) return true;
-    }
+    starts[i] = (uintptr_t)input_of(runner, i)->data;
+    ends[i] = starts[i] + bytes_of(input_of(runner, i));
+  }
+  for (size_t j = 0; j < node->outputs; j++) {
+    DLTensor *output = output_of(node, runner, j);
+    uintptr_t start = (uintptr_t)output->data, end = start + bytes_of(output);
+    size_t overlaps = 0;
+    for (size_t i = 0; i < node->inputs; i++) overlaps += (start < ends[i]) & (starts[i] < end);
+    int twin = variant->in_place[j];
+    bool is_in_place = twin >= 0 && starts[twin] == start && ends[twin] == end;
+    if (overlaps > is_in_place) return true;
   }
   return false;
 }
@@ -174,10 +180,10 @@ static OrtStatus *call_main_and_copy(Node *node, Runner *runner, Arena *arena,
   return NULL;
 }
 
-static OrtStatus *execute(Node *node, Runner *runner, OrtKernelContext *context) {
+static OrtStatus *execute(Node *node, Variant *variant, Runner *runner, OrtKernelContext *context) {
   if (runner->table[ARENA_BYTES] < 0) return out_of_memory(SIZE_MAX); /* the size overflowed */
   TRY(bind_outputs(node, runner, context));
-  bool copy = !node->zero_copy || outputs_overlap_inputs(node, runner);
+  bool copy = !node->zero_copy || outputs_overlap_inputs(node, variant, runner);
 
   size_t bytes = aligned(runner->table[ARENA_BYTES]);
   for (size_t i = 0; copy && i < node->outputs; i++)
@@ -201,7 +207,7 @@ static OrtStatus *try_variant(Node *node, Variant *variant, int64_t variant_numb
   int64_t *table = runner->table;
   TRY(call_function(runner->plan, runner->plan_args->data, runner->plan_args->size, NULL));
   bool planned = table[FAULT] == 0;
-  if (planned) TRY(execute(node, runner, context));
+  if (planned) TRY(execute(node, variant, runner, context));
   if (table[FAULT] == 0) return NULL;
 
   if (!planned && variant->is_guard[table[FAULT] - 1]) {
@@ -262,10 +268,12 @@ EXPORT Node *tvm_ep_new_node(Provider *provider, int64_t number, bool zero_copy,
 }
 
 /* Only one thread at a time may add to a node. */
-EXPORT Variant *tvm_ep_add_variant(Node *node, const bool *is_guard, size_t faults) {
-  Variant *variant = calloc(1, sizeof *variant + faults * sizeof *is_guard);
+EXPORT Variant *tvm_ep_add_variant(Node *node, const int *in_place, const bool *is_guard,
+                                   size_t faults) {
+  Variant *variant = calloc(1, sizeof *variant + node->outputs * sizeof *in_place + faults);
   if (!variant) return NULL;
-  memcpy(variant->is_guard, is_guard, faults * sizeof *is_guard);
+  memcpy(variant->in_place, in_place, node->outputs * sizeof *in_place);
+  variant->is_guard = memcpy(variant->in_place + node->outputs, is_guard, faults);
 
   _Atomic(Variant *) *link = &node->variants;
   while (*link) link = &(*link)->next;
