@@ -1,9 +1,22 @@
 import typer
 
-from benchmarks import cases, conformance, profile, scaling, startup, table, tuning
+from benchmarks import (
+    agreement,
+    cases,
+    conformance,
+    profile,
+    report,
+    scaling,
+    startup,
+    table,
+    tuning,
+)
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command("table")(table.main)
+app.command("report")(report.main)
+app.command()(agreement.agreement)
+app.command()(agreement.twins)
 app.command("profile")(profile.main)
 app.command("conformance")(conformance.main)
 app.command("cases")(cases.main)

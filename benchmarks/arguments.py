@@ -10,7 +10,9 @@ ProviderOptions = Annotated[
     list[str] | None,
     typer.Option("--option", "-O", metavar="KEY=VALUE", help="A provider option. Repeatable."),
 ]
-Models = Annotated[list[str] | None, typer.Argument(help="Models of the zoo; by default, all.")]
+Models = Annotated[
+    list[str] | None, typer.Argument(help="Models of the zoo, or groups of them; by default, all.")
+]
 Threads = Annotated[int, typer.Option("--threads", "-t", min=1)]
 Jobs = Annotated[int, typer.Option("--jobs", "-j", min=1, help="Processes to run cases in.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Whole messages, and every name.")]
@@ -21,6 +23,7 @@ def provider_options(pairs: list[str] | None) -> dict[str, str]:
 
 
 def models(names: list[str] | None) -> list[str]:
-    if unknown := set(names or []) - set(zoo.MODELS):
-        raise typer.BadParameter(f"no model {unknown.pop()!r}; there are {', '.join(zoo.MODELS)}")
-    return names or list(zoo.MODELS)
+    known = {name: [name] for name in zoo.MODELS} | zoo.GROUPS | {"large": zoo.LARGE}
+    if unknown := set(names or []) - set(known):
+        raise typer.BadParameter(f"no model {unknown.pop()!r}; there are {', '.join(known)}")
+    return list(dict.fromkeys(model for name in names or zoo.MODELS for model in known[name]))

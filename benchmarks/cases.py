@@ -16,7 +16,7 @@ from benchmarks import arguments, harness
 from benchmarks.closeness import assert_close
 from benchmarks.harness import Case, Run, Way
 
-FOLDER = Path(os.environ.get("TVM_EP_CASES") or Path(__file__).parents[2] / "shared" / "cases")
+FOLDER = Path(os.environ.get("TVM_EP_CASES") or "cases")
 
 
 def load(folder: Path = FOLDER) -> list[Case]:
@@ -56,9 +56,9 @@ def main(
 
 def _runs(folder: Path) -> tuple[Run, ...]:
     later = (f"_{number}" for number in itertools.count(1))
-    present = itertools.takewhile(lambda suffix: (folder / f"inputs{suffix}.npz").exists(), later)
+    suffixes = itertools.takewhile(lambda suffix: (folder / f"inputs{suffix}.npz").exists(), later)
     runs = []
-    for suffix in ["", *present]:
+    for suffix in ["", *suffixes]:
         answers = folder / f"expected{suffix}.npz"
         must_raise = not answers.exists() and (folder / "raises").exists()
         feeds = _arrays(folder / f"inputs{suffix}.npz")

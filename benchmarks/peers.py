@@ -29,20 +29,20 @@ def ort(path: Path, threads: int, flush_denormals: bool = False) -> Runner:
     return lambda feeds: _flushing_thread.submit(flushing.run, None, feeds).result()
 
 
-def has_openvino() -> bool:
-    return importlib.util.find_spec("openvino") is not None
+def openvino(path: Path, threads: int, *, float32: bool) -> Runner:
+    """The model's free dimensions are left free, as ours are.
 
-
-def openvino(path: Path, threads: int) -> Runner:
-    """In float32, with the model's free dimensions left free, as ours are."""
+    Unless held to float32, it computes in bfloat16 on a CPU that has it.
+    """
     if importlib.util.find_spec("openvino_telemetry"):
         raise RuntimeError("uninstall openvino-telemetry: importing openvino would send usage data")
     config = {
-        "INFERENCE_PRECISION_HINT": "f32",
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_CPU_PINNING": False,
     }
+    if float32:
+        config["INFERENCE_PRECISION_HINT"] = "f32"
     core = importlib.import_module("openvino").Core()
     request = core.compile_model(core.read_model(path), "CPU", config).create_infer_request()
     return lambda feeds: list(request.infer(feeds).to_tuple())

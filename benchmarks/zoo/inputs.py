@@ -4,6 +4,7 @@ import numpy as np
 from numpy.random import Generator
 
 GPT2_LAYERS, GPT2_HEADS, GPT2_HEAD_SIZE = 6, 12, 64
+CHAT_LAYERS, CHAT_KEY_HEADS, CHAT_HEAD_SIZE = 30, 3, 64
 RNN_WIDTH = 256
 
 Feeds = dict[str, np.ndarray]
@@ -117,8 +118,8 @@ def sequence(rng: Generator, alt: bool) -> Feeds:
     return {"x": rng.standard_normal((100, 16 if alt else 1, RNN_WIDTH), np.float32)}
 
 
-def kv_names(prefix: str) -> list[str]:
-    return [f"{prefix}.{i}.{part}" for i in range(GPT2_LAYERS) for part in ("key", "value")]
+def kv_names(prefix: str, layers: int = GPT2_LAYERS) -> list[str]:
+    return [f"{prefix}.{i}.{part}" for i in range(layers) for part in ("key", "value")]
 
 
 def gpt2_prompt(rng: Generator, alt: bool) -> Feeds:
@@ -127,6 +128,25 @@ def gpt2_prompt(rng: Generator, alt: bool) -> Feeds:
 
 def gpt2_step(rng: Generator, alt: bool) -> Feeds:
     return gpt2_tokens(rng, *((2, 1, 37) if alt else (1, 1, 128)))
+
+
+def chat_tokens(rng: Generator, batch: int, new: int, past: int) -> Feeds:
+    result = {
+        "input_ids": rng.integers(256, 10000, (batch, new)),
+        "attention_mask": np.ones((batch, past + new), np.int64),
+    }
+    shape = (batch, CHAT_KEY_HEADS, past, CHAT_HEAD_SIZE)
+    for key in kv_names("past_key_values", CHAT_LAYERS):
+        result[key] = rng.normal(0, 0.5, shape).astype(np.float32)
+    return result
+
+
+def chat_prompt(rng: Generator, alt: bool) -> Feeds:
+    return chat_tokens(rng, *((2, 37, 0) if alt else (1, 128, 0)))
+
+
+def chat_step(rng: Generator, alt: bool) -> Feeds:
+    return chat_tokens(rng, *((2, 1, 900) if alt else (1, 1, 128)))
 
 
 def page(rng: Generator, alt: bool) -> Feeds:

@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from benchmarks import synthetic
 from benchmarks.zoo import inputs
@@ -105,3 +106,58 @@ def gpt2(out: Path, *, with_past: bool) -> None:
 
 def recurrent(op_type: str, out: Path) -> None:
     out.write_bytes(synthetic.recurrent_stack(op_type, layers=2, width=inputs.RNN_WIDTH))
+
+
+def chat(precision: str, out: Path) -> None:
+    """SmolLM2-135M from onnxruntime-genai's builder, whose folder is kept for that library."""
+    from huggingface_hub import hf_hub_download
+
+    folder = out.parents[1] / f"smollm_{precision}_genai"
+    if not (folder / "genai_config.json").exists():
+        names = ("config", "generation_config", "tokenizer", "tokenizer_config")
+        for file in ("model.safetensors", *(f"{name}.json" for name in names)):
+            source = Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", file)).parent
+        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
+        builder += ["-p", precision, "-i", source, "-o", folder, "-c", out.parent / "cache"]
+        subprocess.run(builder, check=True, stdout=subprocess.DEVNULL)
+    onnx.save(onnx.load(folder / "model.onnx"), out)
+
+
+def four_bit(source: Path, out: Path) -> None:
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantiser = MatMulNBitsQuantizer(onnx.load(source), block_size=32, is_symmetric=True)
+    quantiser.process()
+    onnx.save(quantiser.model.model, out)
+
+
+def fused_minilm(source: Path, out: Path, *, half: bool) -> None:
+    """About what optimum's levels O2 and, in half precision, O4 give."""
+    from onnxruntime.transformers import optimizer
+
+    model = optimizer.optimize_model(str(source), "bert", 12, 384, opt_level=2)
+    if half:
+        model.convert_float_to_float16(keep_io_types=True)
+    model.save_model_to_file(str(out))
+
+
+def static_int8(source: Path, out: Path, *, form: str) -> None:
+    """An image classifier, from ORT's quantiser. `form` is QDQ or QOperator."""
+    from onnxruntime import quantization
+
+    photos = (inputs.images(np.random.default_rng(seed), alt=False) for seed in range(8))
+
+    class Photos(quantization.CalibrationDataReader):
+        def get_next(self) -> inputs.Feeds | None:
+            return next(photos, None)
+
+    prepared = out.with_name("prepared.onnx")
+    quantization.quant_pre_process(source, prepared, skip_symbolic_shape=True)
+    quantization.quantize_static(
+        prepared,
+        out,
+        Photos(),
+        quantization.QuantFormat[form],
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+    )

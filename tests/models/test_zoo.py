@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from benchmarks import placement, zoo
+from benchmarks import placement, results, zoo
 from benchmarks.zoo.inputs import kv_names
 from tvm_ep.measure import sessions
-from tvm_ep.measure.accuracy import relative_error
+from tvm_ep.measure.accuracy import relative_error, rms_error
 
 pytestmark = pytest.mark.models
 
@@ -19,8 +19,12 @@ def test_a_model_is_right_at_both_shapes_and_runs_on_tvm(name, executor):
     reference, session = sessions.on_cpu(path), sessions.on_tvm(path, 2, options)
     for alt in (False, True):
         feeds = zoo.feeds(name, alt)
-        error = relative_error(session.run(None, feeds), reference.run(None, feeds))
-        assert error <= zoo.MODELS[name].tolerance
+        got, want = session.run(None, feeds), reference.run(None, feeds)
+        if twin := zoo.MODELS[name].twin:
+            exact = sessions.on_cpu(zoo.path(twin)).run(None, feeds)
+            assert rms_error(got, exact) <= results.TWIN_LIMIT * rms_error(want, exact)
+        else:
+            assert relative_error(got, want) <= zoo.MODELS[name].tolerance
     if session.report().fallbacks:
         assert name not in WHOLLY_ON_TVM, str(session.report())
         assert placement.share_on_tvm(path, zoo.feeds(name), options) >= 0.9

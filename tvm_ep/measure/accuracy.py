@@ -35,6 +35,24 @@ def _tensor_error(got: np.ndarray, want: np.ndarray) -> float:
     return float(np.abs(got - want).max(initial=0) / np.abs(want).max(initial=1e-30))
 
 
+def rms_error(got: Sequence[Any], want: Sequence[Any]) -> float:
+    """The length of the difference over the length of the values, in the worst of the outputs.
+
+    One unlucky element hardly moves it, so it is the steadier measure of noise.
+    """
+    if relative_error(got, want) == math.inf:
+        return math.inf
+    return max(map(_rms_error, got, want), default=0.0)
+
+
+def _rms_error(got: Any, want: Any) -> float:
+    if not isinstance(want, np.ndarray) or want.dtype.kind not in "fiub":
+        return relative_error(got, want)
+    finite = np.isfinite(want)
+    got, want = got[finite].astype(np.float64), want[finite].astype(np.float64)
+    return float(np.linalg.norm(got - want) / max(float(np.linalg.norm(want)), 1e-30))
+
+
 def tolerance_for(op_types: Iterable[str]) -> float:
     """The `relative_error` that a model with these operators may show, and still be right."""
     # Quantising turns a difference in the last bit into a whole step, and the steps add up.
