@@ -10,6 +10,7 @@ from tests.support import parse
 from tvm_ep.compiler.frontend.analysis import analyse
 from tvm_ep.compiler.frontend.ops.registry import OPERATORS
 from tvm_ep.compiler.frontend.signature import ANY, FLOATS, INTEGERS, NUMBERS
+from tvm_ep.compiler.pipeline import BACKEND
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 
@@ -62,8 +63,9 @@ def _supported():
 
 def _reason(node):
     (verdict,) = analyse(parse(f"g ({_INPUTS}) => (y) {{ y = {node} }}", **_WEIGHTS)).verdicts
-    assert verdict.reason or verdict.slowness, f"{node} no longer falls back"
-    return verdict.reason or verdict.slowness
+    reason = verdict.reason or "".join(map(BACKEND.decline, verdict.computations))
+    assert reason, f"{node} no longer falls back"
+    return reason
 
 
 def _missing():

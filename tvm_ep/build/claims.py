@@ -51,12 +51,16 @@ def decide(
 ) -> Claims:
     """`greedy` claims all that can run, worth it or not. `is_model` is false for a subgraph."""
     from tvm_ep.compiler.frontend.analysis import analyse
+    from tvm_ep.compiler.pipeline import BACKEND
+
+    def slowness(verdict: "Verdict") -> str:
+        return next(filter(None, map(BACKEND.decline, verdict.computations)), "")
 
     graph = model.graph
     analysis = analyse(model, exclude)
     verdicts = analysis.verdicts
     reasons = [
-        obstacles.get(index) or verdict.reason or ("" if greedy else verdict.slowness)
+        obstacles.get(index) or verdict.reason or ("" if greedy else slowness(verdict))
         for index, verdict in enumerate(verdicts)
     ]
     reads = [set(operands(node)) for node in graph.node]

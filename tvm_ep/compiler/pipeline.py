@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import onnx
 
+from tvm_ep.compiler.backend import Backend
+from tvm_ep.compiler.cpu.backend import CpuBackend
 from tvm_ep.compiler.dump import dump
 from tvm_ep.compiler.frontend.lowering import lower_partition
 from tvm_ep.compiler.ir.graph import Graph
@@ -15,22 +17,29 @@ from tvm_ep.compiler.passes.epilogues import fuse_epilogues
 from tvm_ep.compiler.passes.inline import inline
 from tvm_ep.compiler.passes.layout import lay_out
 from tvm_ep.compiler.passes.prune import prune
-from tvm_ep.compiler.passes.schedule import schedule
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.errors import CompileError, TvmEpError
 from tvm_ep.runtime.program import Program
 from tvm_ep.runtime.recipe import Array
 
-PASSES: tuple[Callable[[Graph], None], ...] = (
-    prune,
-    fuse_epilogues,
-    fuse_attention,
-    schedule,
-    prune,  # weights are now packed at load
-    lay_out,
-    prune,  # views are now read through
-    inline,
-)
+BACKEND: Backend = CpuBackend()
+
+
+def passes_for(backend: Backend) -> tuple[Callable[[Graph], None], ...]:
+    return (
+        prune,
+        backend.choose_algorithms,
+        prune,
+        fuse_epilogues,
+        fuse_attention,
+        backend.schedule,
+        prune,  # weights are now packed at load
+        lay_out,
+        prune,  # views are now read through
+        inline,
+        backend.build,
+    )
+
 
 _compiling = threading.Lock()
 
@@ -68,7 +77,7 @@ def compile_program(
 
 def optimise(graph: Graph, name: str = "graph") -> None:
     dump(f"{name}.0.lowered.txt", graph)
-    for number, run in enumerate(PASSES, 1):
+    for number, run in enumerate(passes_for(BACKEND), 1):
         try:
             with graph.building():
                 run(graph)

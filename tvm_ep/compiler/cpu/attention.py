@@ -8,13 +8,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tvm_ep.compiler.backend import Knobs, describe
+from tvm_ep.compiler.cpu.kernel import TiledKernel
 from tvm_ep.compiler.cpu.microkernel import Tile, point_at_rows
 from tvm_ep.compiler.cpu.pieces import finish
 from tvm_ep.compiler.cpu.softmax import COST_OF_A_SCORE, exponentiate, store_scores
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.cpu.transposing import can_transpose, transpose_strip
+from tvm_ep.compiler.ir.attention import Attention
 from tvm_ep.compiler.ir.axes import is_dense_along
-from tvm_ep.compiler.ir.computation import Computation, Row, describe
 from tvm_ep.compiler.ir.expr import (
     TRUE,
     Expr,
@@ -41,33 +43,10 @@ _COST_OF_PACKING = 16  # in queries
 
 
 @dataclass(frozen=True)
-class Attention(Computation):
-    head: Axis  # all the batch dimensions
-    query: Axis
-    key: Axis
-    depth: Axis  # of a query and a key
-    feature: Axis  # of a value
-    queries: Row
-    keys: Expr
-    values: Expr
-    score: Expr  # from the product of a query and a key: scaling, masks and biases
-    probability: Expr  # from the softmax of the scores
+class BlockedAttention(Attention, TiledKernel):
     key_tile: Tile | None = None
     value_tile: Tile | None = None
     query_block: int = 0
-
-    @property
-    def takes_epilogue(self) -> bool:
-        return True
-
-    @property
-    def nest(self) -> tuple[Axis, ...]:
-        return self.query, self.head, self.feature
-
-    @property
-    def flops(self) -> Size:
-        scores = self.head.extent * self.query.extent * self.key.extent
-        return 2 * scores * (self.depth.extent + self.feature.extent)
 
     @property
     def work(self) -> Size:
@@ -79,7 +58,7 @@ class Attention(Computation):
         extents = {"queries": self.query, "keys": self.key, "k": self.depth, "v": self.feature}
         return describe("attention", self.keys.dtype, **extents)
 
-    def scheduled(self, target: Target, knobs: Mapping[str, int]) -> Attention:
+    def scheduled(self, target: Target, knobs: Knobs) -> BlockedAttention:
         dtype = self.keys.dtype
         return dataclasses.replace(
             self,

@@ -7,10 +7,10 @@ that way is taken only if they turn out to be, and otherwise the rows are widene
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from tvm_ep.compiler.backend import Knobs
 from tvm_ep.compiler.cpu.gemm import Gemm
 from tvm_ep.compiler.cpu.microkernel import Tile
 from tvm_ep.compiler.cpu.target import Target
@@ -30,7 +30,7 @@ _LOW_BYTES = 0x00FF00FF00FF00FF
 class ByteGemm(Gemm):
     takes_bytes: Expr = FALSE  # whether the fast way is exact
 
-    def scheduled(self, target: Target, knobs: Mapping[str, int]) -> Gemm:
+    def scheduled(self, target: Target, knobs: Knobs) -> Gemm:
         recipe = self.right.element.args[0].recipe
         takes_bytes = TRUE if target.has_byte_dot else FALSE
         if recipe and target.has_saturating_byte_dot and not target.has_byte_dot:

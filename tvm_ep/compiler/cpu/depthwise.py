@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tvm_ep.compiler.backend import Kernel
 from tvm_ep.compiler.cpu.pieces import finish, start_of
-from tvm_ep.compiler.ir.computation import Computation, Row
+from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.expr import Expr, Pointer, accumulator, const, fma, inside
 from tvm_ep.compiler.ir.graph import Tensor, current
 from tvm_ep.compiler.ir.sizes import Axis, Size, ceildiv, minimum, product, unravel
@@ -29,7 +30,7 @@ _COST_OF_A_PASS = 16  # in multiply-adds
 
 
 @dataclass(frozen=True)
-class Depthwise(Computation):
+class Depthwise(Kernel):
     line: Axis  # the image, and all its axes but the last
     output: Axis  # along the line
     channel: Axis

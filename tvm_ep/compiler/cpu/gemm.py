@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tvm_ep.compiler.backend import Knobs, describe
+from tvm_ep.compiler.cpu.kernel import TiledKernel
 from tvm_ep.compiler.cpu.microkernel import Span, Tile
 from tvm_ep.compiler.cpu.pieces import Block, finish, panel_columns, shared_blocks, start_of
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.axes import reads
-from tvm_ep.compiler.ir.computation import Computation, Row, describe
+from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.expr import (
-    TRUE,
-    Expr,
     Pointer,
     address_of,
 )
 from tvm_ep.compiler.ir.graph import current
+from tvm_ep.compiler.ir.products import Product
 from tvm_ep.compiler.ir.sizes import (
-    Axis,
     Size,
     bounds,
     ceildiv,
@@ -40,18 +40,7 @@ _COST_OF_A_WEIGHT = 8  # of fetching it, in multiply-adds
 
 
 @dataclass(frozen=True)
-class Gemm(Computation):
-    """Sums left * right over `tap` and `depth`, for each batch, row and column."""
-
-    batch: Axis
-    row: Axis
-    column: Axis
-    tap: Axis
-    depth: Axis
-    left: Row  # by batch, row, tap and depth
-    right: Row  # an element of a stack of matrices, then the start of its panels
-    inside_input: Expr = TRUE  # where false, `left` lies in the padding
-    is_stored: Expr = TRUE  # where false, the row is not stored
+class Gemm(Product, TiledKernel):
     label: str = ""  # its workload, once scheduled or if it was chosen over another algorithm
     has_weights: bool = False
     tile: Tile | None = None
@@ -63,16 +52,8 @@ class Gemm(Computation):
         return bounds(self.column.extent)[1] >= _FEWEST_COLUMNS
 
     @property
-    def nest(self) -> tuple[Axis, ...]:
-        return self.batch, self.row, self.column
-
-    @property
     def _weights(self) -> Size:
         return product(axis.extent for axis in (self.batch, self.column, self.tap, self.depth))
-
-    @property
-    def flops(self) -> Size:
-        return 2 * self._weights * self.row.extent
 
     @property
     def work(self) -> Size:
@@ -83,7 +64,7 @@ class Gemm(Computation):
         extents = {"batch": self.batch, "m": self.row, "n": self.column, "k": self.depth}
         return self.label or describe("gemm", self.left.element.dtype, **extents, taps=self.tap)
 
-    def scheduled(self, target: Target, knobs: Mapping[str, int]) -> Gemm:
+    def scheduled(self, target: Target, knobs: Knobs) -> Gemm:
         matrices, *index = self.right.element.args
         dtype = "int32" if matrices.dtype == "int8" else matrices.dtype
         stored = current().stored_as(matrices)

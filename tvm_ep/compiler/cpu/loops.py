@@ -1,4 +1,4 @@
-"""Plain loop nests: elementwise work, data movement, reductions and their fusions."""
+"""The kernels of plain loop nests, vectorised along a dense axis."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import contextlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tvm_ep.compiler.backend import Kernel
 from tvm_ep.compiler.cpu.transposing import can_transpose, transpose_strip
 from tvm_ep.compiler.ir.axes import is_dense_along, merge_axes, reads, split_axes
-from tvm_ep.compiler.ir.computation import Computation
 from tvm_ep.compiler.ir.expr import Expr, below, lift, reduce, reductions, where
+from tvm_ep.compiler.ir.loops import Check, Loops, Update
 from tvm_ep.compiler.ir.sizes import (
     Axis,
     Size,
@@ -36,15 +37,7 @@ _STRIP_LENGTH = 128
 
 
 @dataclass(frozen=True)
-class Loops(Computation):
-    """Sets every element of a tensor, each independently of the others."""
-
-    axes: tuple[Axis, ...]
-
-    @property
-    def nest(self) -> tuple[Axis, ...]:
-        return self.axes
-
+class VectorLoops(Loops, Kernel):
     @property
     def work(self) -> Size:
         terms = sum(isinstance(term, Expr) for term in walk(self.value))
@@ -138,16 +131,7 @@ def _outermost(value: Expr, axes: list[Axis]) -> list[Expr]:
 
 
 @dataclass(frozen=True)
-class Update(Computation):
-    """Stores in index order, in one task, so that a step may read or overwrite an earlier one."""
-
-    axes: tuple[Axis, ...]
-    carried: Axis | None = None  # along which a step reads the one before
-
-    @property
-    def nest(self) -> tuple[Axis, ...]:
-        return self.axes
-
+class SerialUpdate(Update, Kernel):
     def emit(self, code: CodeWriter) -> None:
         last = self.axes[-1] if self.axes else Axis(1)
         is_dense = last is not self.carried and stride(self.store.args[1], last) == 1
@@ -158,20 +142,7 @@ class Update(Computation):
 
 
 @dataclass(frozen=True)
-class Check(Computation):
-    """Reports the first `value` that is `bad`, unless the run already has a fault.
-
-    The run goes on: what uses such a value has made it harmless.
-    """
-
-    bad: Expr
-    axes: tuple[Axis, ...]
-    fault: int
-
-    @property
-    def nest(self) -> tuple[Axis, ...]:
-        return ()
-
+class SerialCheck(Check, Kernel):
     def emit(self, code: CodeWriter) -> None:
         status = self.store.args[0]
 

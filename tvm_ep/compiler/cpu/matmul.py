@@ -2,10 +2,11 @@
 
 from tvm_ep.compiler.cpu.byte_gemm import ByteGemm
 from tvm_ep.compiler.cpu.gemm import Gemm
+from tvm_ep.compiler.ir.assumptions import simpler
 from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.expr import accumulator, reduce
-from tvm_ep.compiler.ir.graph import Tensor, current, sizes
-from tvm_ep.compiler.ir.sizes import Axis, product, unravel
+from tvm_ep.compiler.ir.graph import Tensor, current
+from tvm_ep.compiler.ir.sizes import Axis, Shape, product, unravel
 from tvm_ep.compiler.ir.tensors import broadcast_reader, compute
 
 _FEW_ROWS = (1, 2)
@@ -15,10 +16,9 @@ def kernel_for(right: Tensor) -> type[Gemm]:
     return ByteGemm if right.dtype == "int8" else Gemm
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
+def multiply(a: Tensor, b: Tensor, shape: Shape) -> Tensor:
     """Of two stacks of matrices that broadcast. uint8 by int8, in fours, gives int32."""
-    inner = sizes().same(a.shape[-1], b.shape[-2], "the inner dimensions")
-    stack = sizes().broadcast(a.shape[:-2], b.shape[:-2])
+    stack, inner = shape[:-2], simpler(a.shape[-1], b.shape[-2])
     left = broadcast_reader(a, (*stack, *a.shape[-2:]))
     right = broadcast_reader(b, (*stack, *b.shape[-2:]))
     # Trailing axes of the stack over which b does not change are just more rows.

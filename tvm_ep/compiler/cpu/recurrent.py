@@ -3,82 +3,38 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tvm_ep.compiler.backend import Knobs, describe
+from tvm_ep.compiler.cpu.kernel import TiledKernel
 from tvm_ep.compiler.cpu.microkernel import Span, Tile, point_at_rows
 from tvm_ep.compiler.cpu.target import Target
-from tvm_ep.compiler.ir.computation import Computation, Row, describe
-from tvm_ep.compiler.ir.expr import Expr, Pointer, accumulator, address_of, const, fill, lift, where
+from tvm_ep.compiler.ir.computation import Row
+from tvm_ep.compiler.ir.expr import Expr, Pointer, address_of, const, fill, lift, where
 from tvm_ep.compiler.ir.graph import current
-from tvm_ep.compiler.ir.sizes import Axis, Size, ceildiv, round_up
+from tvm_ep.compiler.ir.recurrence import Recurrence, Stage
+from tvm_ep.compiler.ir.sizes import Size, ceildiv, round_up
 from tvm_ep.compiler.ir.term import substitute
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
 
-def state(number: int, dtype: str) -> Expr:
-    """A unit of a state, before the stage. State 0 is the layer's output."""
-    return accumulator(dtype, f"state{number}")
-
-
-def gate(number: int, dtype: str) -> Expr:
-    """A unit of one gate's part of the stage's product."""
-    return accumulator(dtype, f"gate{number}")
-
-
 @dataclass(frozen=True)
-class Stage:
-    """Multiplies a state by recurrent weights, then updates states a unit at a time."""
-
-    source: int
-    gates: int
-    weights: Row  # the start of a direction's [unit, gate and unit] matrix, then of its panels
-    updates: tuple[tuple[int, Expr], ...]
-
-
-@dataclass(frozen=True)
-class Recurrent(Computation):
-    direction: Axis
-    time: Axis
-    sequence: Axis
-    unit: Axis
-    is_reversed: Size  # 1 or 0, by direction
-    length: Expr  # of a sequence
-    initial: tuple[Expr, ...]  # each state
-    final: tuple[Expr, ...]  # where the first few are stored
-    stages: tuple[Stage, ...]
+class TimeLoop(Recurrence, TiledKernel):
     tile: Tile | None = None
 
     @property
-    def stores(self) -> tuple[Expr, ...]:
-        return (self.store, *self.final)
-
-    @property
-    def nest(self) -> tuple[Axis, ...]:
-        return self.time, self.sequence, self.direction, self.unit
-
-    @property
-    def _gates(self) -> int:
-        return sum(stage.gates for stage in self.stages)
-
-    @property
     def work(self) -> Size:
-        steps = self.direction.extent * self.time.extent * self.sequence.extent
-        return steps * self._gates * self.unit.extent * self.unit.extent
-
-    @property
-    def flops(self) -> Size:
-        return 2 * self.work
+        return self.flops // 2
 
     @property
     def workload(self) -> str:
         extents = {"batch": self.sequence, "units": self.unit}
-        return describe("recurrent", self.value.dtype, gates=self._gates, **extents)
+        return describe("recurrent", self.value.dtype, gates=self.gates, **extents)
 
-    def scheduled(self, target: Target, knobs: Mapping[str, int]) -> Recurrent:
+    def scheduled(self, target: Target, knobs: Knobs) -> TimeLoop:
         matrices = [stage.weights.element.args[0] for stage in self.stages]
         stored = current().stored_as(matrices[0])
         columns = matrices[0].shape[-1]
@@ -115,7 +71,7 @@ class _Run:
     """Some sequences in one direction."""
 
     code: CodeWriter
-    kernel: Recurrent
+    kernel: TimeLoop
     first: Size
     rows: Size
     states: list[Pointer]

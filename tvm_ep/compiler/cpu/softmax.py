@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tvm_ep.compiler.backend import Kernel
 from tvm_ep.compiler.cpu.pieces import finish
-from tvm_ep.compiler.ir.computation import Computation
-from tvm_ep.compiler.ir.expr import Expr, Pointer, accumulator, apply, const
-from tvm_ep.compiler.ir.graph import Tensor, current
-from tvm_ep.compiler.ir.sizes import Axis, Size, product, round_up, unravel
+from tvm_ep.compiler.ir.attention import Softmax
+from tvm_ep.compiler.ir.expr import Expr, Pointer, apply, const
+from tvm_ep.compiler.ir.sizes import Axis, Size, round_up
 from tvm_ep.compiler.ir.term import substitute
 
 if TYPE_CHECKING:
@@ -21,21 +21,7 @@ COST_OF_A_SCORE = 32  # in multiply-adds
 
 
 @dataclass(frozen=True)
-class Softmax(Computation):
-    """accumulator = the softmax of `score` over `column`."""
-
-    row: Axis
-    column: Axis
-    score: Expr
-
-    @property
-    def takes_epilogue(self) -> bool:
-        return True
-
-    @property
-    def nest(self) -> tuple[Axis, ...]:
-        return self.row, self.column
-
+class RowSoftmax(Softmax, Kernel):
     @property
     def work(self) -> Size:
         return self.row.extent * self.column.extent * COST_OF_A_SCORE
@@ -76,11 +62,3 @@ def exponentiate(code: CodeWriter, row: Pointer, length: Size, peak: Expr) -> Ex
         code.store(row[j], power)
         code.assign(total, total + power)
     return code.variable(1.0 / code.across("add", total))
-
-
-def softmax(x: Tensor) -> Tensor:
-    row, column = Axis(product(x.shape[:-1])), Axis(x.shape[-1])
-    index = (*unravel(row, x.shape[:-1]), column)
-    result = Tensor(x.shape, x.dtype)
-    current().add(Softmax(result[index], accumulator(x.dtype), row, column, x[index]))
-    return result

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tvm_ep.compiler.ir.computation import Computation
+from tvm_ep.compiler.backend import Kernel
 from tvm_ep.compiler.ir.expr import Expr, apply, as_index, below, const, guarded, lift
-from tvm_ep.compiler.ir.graph import Tensor, current
-from tvm_ep.compiler.ir.sizes import Axis, Size, minimum, product, unravel
+from tvm_ep.compiler.ir.sizes import Size, minimum
 from tvm_ep.compiler.ir.term import substitute
+from tvm_ep.compiler.ir.top_k import TopK
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
@@ -21,21 +21,7 @@ _COST_OF_A_CANDIDATE = 32  # in multiply-adds
 
 
 @dataclass(frozen=True)
-class TopK(Computation):
-    position_store: Expr
-    row: Axis
-    column: Axis  # of `value`, the candidate
-    place: Axis  # of the two stores
-    largest: bool
-
-    @property
-    def stores(self) -> tuple[Expr, ...]:
-        return self.store, self.position_store
-
-    @property
-    def nest(self) -> tuple[Axis, ...]:
-        return self.row, self.place
-
+class InsertionTopK(TopK, Kernel):
     @property
     def work(self) -> Size:
         return self.row.extent * self.column.extent * _COST_OF_A_CANDIDATE
@@ -66,12 +52,3 @@ class TopK(Computation):
             for place in code.vectors(k):
                 for store, found in zip(self.stores, (values, positions), strict=True):
                     code.store(substitute(store, {self.row: row, self.place: place}), found[place])
-
-
-def top_k_of_rows(x: Tensor, k: Size, largest: bool) -> tuple[Tensor, Tensor]:
-    row, column, place = Axis(product(x.shape[:-1])), Axis(x.shape[-1]), Axis(k)
-    outer = unravel(row, x.shape[:-1])
-    values, positions = (Tensor((*x.shape[:-1], k), dtype) for dtype in (x.dtype, "int64"))
-    at = (*outer, place)
-    current().add(TopK(values[at], x[(*outer, column)], positions[at], row, column, place, largest))
-    return values, positions

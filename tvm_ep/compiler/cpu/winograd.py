@@ -9,17 +9,19 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tvm_ep.compiler.backend import Knobs, describe
+from tvm_ep.compiler.cpu.kernel import TiledKernel
 from tvm_ep.compiler.cpu.microkernel import Span, Tile, point_at_rows
 from tvm_ep.compiler.cpu.pieces import Pixels, finish, panel_columns, shared_blocks
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.cpu.toom_cook import SIZES, Transform
-from tvm_ep.compiler.ir.computation import Computation, Row, describe
+from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.expr import (
     Expr,
     Pointer,
@@ -57,7 +59,7 @@ _WORTHWHILE = 0.9
 
 
 @dataclass(frozen=True)
-class Winograd(Computation):
+class Winograd(TiledKernel):
     group: Axis
     tile: Axis
     corner: Axis  # an output's place in its tile
@@ -99,7 +101,7 @@ class Winograd(Computation):
     def workload(self) -> str:
         return self.label
 
-    def scheduled(self, target: Target, knobs: Mapping[str, int]) -> Winograd:
+    def scheduled(self, target: Target, knobs: Knobs) -> Winograd:
         tile = Tile.choose(target, "float32", self.filter.extent, knobs.get("vectors"))
         return dataclasses.replace(
             self,

@@ -11,6 +11,7 @@ from tvm_ep.compiler.frontend.inference import infer_results
 from tvm_ep.compiler.frontend.lowering import Lowering, Scope, true_inputs
 from tvm_ep.compiler.frontend.ops.registry import operator_for
 from tvm_ep.compiler.ir.assumptions import Assumptions, MismatchError, UnsupportedError
+from tvm_ep.compiler.ir.computation import Computation
 from tvm_ep.compiler.ir.graph import Graph, Tensor
 
 _log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ class Verdict:
     # The tensors whose values shape it. They must be ready before its partition starts.
     after: frozenset[str] = frozenset()
     trivial: bool = False  # it only moves data or computes sizes
-    slowness: str = ""  # why ORT would be much faster at it
+    computations: tuple[Computation, ...] = ()  # outside any branch, for a backend to judge
 
 
 class Analysis:
@@ -66,7 +67,7 @@ class Analysis:
     def _judge(self, node: onnx.NodeProto) -> Verdict:
         consulted, origins = self._graph.sizes.consulted, self._lowering.origins
         consulted.clear()
-        self._graph.slowness = ""
+        first_step = len(self._graph.steps)
         try:
             self._lowering.lower(node, self._scope)
             self._check_types(node)
@@ -82,7 +83,8 @@ class Analysis:
             results = [self._scope[name] for name in node.output if name]
             is_sizes = all(isinstance(t, Tensor) and t.content is not None for t in results)
             is_trivial = is_sizes or operator_for(node).is_trivial
-            return Verdict(None, after, is_trivial, self._graph.slowness)
+            steps = [step.computation for step in self._graph.steps[first_step:] if not step.branch]
+            return Verdict(None, after, is_trivial, tuple(steps))
         for name in node.output:
             self._scope.pop(name, None)
         for name, kind in infer_results(node, self.describe, self._opsets).items():

@@ -27,6 +27,11 @@ class Guard:
     complaint: str = ""
 
 
+def simpler(a: Size, b: Size) -> Size:
+    """Of two sizes that are known to be equal."""
+    return min(a, b, key=lambda size: len(list(walk(size))))
+
+
 class Assumptions:
     """Decides questions about sizes: by an example run if there is one, or by the usual case."""
 
@@ -135,7 +140,7 @@ class Assumptions:
         self._guard(a - b, exact=True, complaint=complaint)
         if self.is_reached == 1:
             self._solve(self._replace(a, self.solved), self._replace(b, self.solved))
-        return min(a, b, key=lambda size: len(list(walk(size))))
+        return simpler(a, b)
 
     def _solve(self, a: Size, b: Size) -> None:
         for symbol, value in sorted(((b, a), (a, b)), key=lambda pair: bounds(pair[0])[0]):

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tvm_ep.compiler.ir.assumptions import Assumptions, UnsupportedError
-from tvm_ep.compiler.ir.expr import Expr, node
+from tvm_ep.compiler.ir.computation import Computation
+from tvm_ep.compiler.ir.expr import Expr, accumulator, node
 from tvm_ep.compiler.ir.sizes import Shape, Size, product, ravel
-from tvm_ep.compiler.ir.term import walk
+from tvm_ep.compiler.ir.term import parts, rewrite, walk
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.runtime.program import Fault
 from tvm_ep.runtime.recipe import Array, Recipe
 
-if TYPE_CHECKING:
-    from tvm_ep.compiler.ir.computation import Computation
+T = TypeVar("T")
 
 MOST_ELEMENTS = 1 << 56
 """No memory holds more, and offsets up to here cannot overflow."""
@@ -88,6 +89,30 @@ def loads(value: Any) -> list[Expr]:
     return [term for term in walk(value) if isinstance(term, Expr) and term.op == "load"]
 
 
+@dataclass(frozen=True)
+class TensorOperation(Computation):
+    """A computation on whole tensors, which are its fields. `store` only names its result.
+
+    A backend or a pass replaces it with steps over indices.
+    """
+
+    @staticmethod
+    def into(result: Tensor) -> tuple[Expr, Expr]:
+        """The first two fields of one that makes this tensor."""
+        return result[[0] * result.rank], accumulator(result.dtype)
+
+    @property
+    def result(self) -> Tensor:
+        tensor: Tensor = self.store.args[0]
+        return tensor
+
+
+def _tensors_in(field: object) -> list[Tensor]:
+    if isinstance(field, Tensor):
+        return [field]
+    return [tensor for part in parts(field) for tensor in _tensors_in(part)]
+
+
 Branch = tuple[tuple[Tensor, bool], ...]
 """The conditions of the enclosing `If` nodes, outermost first, and the value each must have."""
 
@@ -109,6 +134,8 @@ class Step:
         used = [load.args[0] for load in loads(self.computation)] + [
             flag for flag, _ in self.branch
         ]
+        if isinstance(self.computation, TensorOperation):
+            used += _tensors_in(self.computation)
         return tuple(tensor for tensor in dict.fromkeys(used) if tensor not in self.writes)
 
 
@@ -127,10 +154,27 @@ class Graph:
     # What a new step is attributed to.
     nodes: tuple[str, ...] = ()
     branch: Branch = ()
-    slowness: str = ""  # why ORT would be much faster at the node that was lowered last
 
     def add(self, computation: Computation) -> None:
         self.steps.append(Step(computation, self.nodes, self.branch))
+
+    def define(self, result: Tensor, make: Callable[[T], Tensor], argument: T) -> None:
+        """Adds the steps of `make(argument)`, which write `result` in place of what it returns."""
+        first = len(self.steps)
+        made = make(argument)
+
+        def renamed(term: Any, visit: Callable[[Any], Any]) -> Expr | None:
+            is_made = isinstance(term, Expr) and term.op == "load" and term.args[0] is made
+            return result[visit(term.args[1:])] if is_made else None
+
+        added = self.steps[first:]
+        assert any(made in step.writes for step in added)
+        self.steps[first:] = [
+            dataclasses.replace(step, computation=rewrite(step.computation, renamed))
+            if made in step.writes
+            else step
+            for step in added
+        ]
 
     def stored_as(self, matrices: Tensor) -> str:
         """The type in which a matrix product's right-hand side is packed."""
@@ -153,6 +197,7 @@ class Graph:
         steps, self.steps = self.steps, []
         for step in steps:
             self.nodes, self.branch = step.nodes, step.branch
+            self.sizes.is_reached = None if step.branch else 1
             yield step
 
     @contextlib.contextmanager

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ep.compiler.cpu.loops import Check, Loops
 from tvm_ep.compiler.ir.expr import Expr, Value, below, const, guarded, inside, lift, reduce, where
 from tvm_ep.compiler.ir.folding import fold
 from tvm_ep.compiler.ir.graph import Tensor, current, sizes, weight
+from tvm_ep.compiler.ir.loops import Check, Loops
 from tvm_ep.compiler.ir.sizes import Axis, Shape, Size, Sym, product, ravel, unravel
 from tvm_ep.runtime.program import Fault, Slot
 from tvm_ep.runtime.recipe import Array, Recipe

@@ -1,1 +1,1 @@
-"""Rewrites of the graph. `pipeline.PASSES` gives their order."""
+"""Rewrites of the graph. `pipeline.passes_for` gives their order."""

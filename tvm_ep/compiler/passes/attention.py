@@ -1,10 +1,9 @@
 """Finds a product, a softmax and a product in a row, however their epilogues scale and mask."""
 
-from tvm_ep.compiler.cpu.attention import Attention
-from tvm_ep.compiler.cpu.gemm import Gemm
-from tvm_ep.compiler.cpu.softmax import Softmax
+from tvm_ep.compiler.ir.attention import Attention, Softmax
 from tvm_ep.compiler.ir.expr import TRUE, Expr
 from tvm_ep.compiler.ir.graph import Graph, Step
+from tvm_ep.compiler.ir.products import Product
 from tvm_ep.compiler.ir.sizes import Axis, Size, ravel
 from tvm_ep.compiler.ir.term import substitute
 from tvm_ep.compiler.passes.uses import Uses, joined
@@ -23,7 +22,7 @@ def fuse_attention(graph: Graph) -> None:
     graph.replace(replaced)
 
 
-def _is_plain(kernel: Gemm) -> bool:
+def _is_plain(kernel: Product) -> bool:
     """Whether it multiplies two activations, with no taps and no padding."""
     is_weight = kernel.right.element.args[0].recipe is not None
     return (
@@ -33,7 +32,9 @@ def _is_plain(kernel: Gemm) -> bool:
 
 def _match(first: Step, middle: Step, last: Step) -> Attention | None:
     scores, weights, mix = first.computation, middle.computation, last.computation
-    if not (isinstance(scores, Gemm) and isinstance(weights, Softmax) and isinstance(mix, Gemm)):
+    if not (
+        isinstance(scores, Product) and isinstance(weights, Softmax) and isinstance(mix, Product)
+    ):
         return None
     pairs = {scores.batch: mix.batch, scores.row: mix.row, scores.column: mix.depth}
     dtypes = {scores.left.element.dtype, weights.score.dtype, mix.left.element.dtype}

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tvm_ep.compiler.cpu.loops import Loops
+from tvm_ep.compiler.ir.computation import rows_within
 from tvm_ep.compiler.ir.expr import Expr, reductions
 from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, loads
+from tvm_ep.compiler.ir.loops import Loops
 from tvm_ep.compiler.ir.sizes import Axis, product, typical
 from tvm_ep.compiler.ir.term import Term, parts, rewrite, walk
 from tvm_ep.compiler.passes.uses import (
@@ -49,7 +50,9 @@ class _Group:
 
 def inline(graph: Graph) -> None:
     uses = Uses(graph)
-    pinned = uses.pinned.union(*(step.computation.by_pointer for step in graph.steps))
+    pinned = uses.pinned.union(
+        row.element.args[0] for step in graph.steps for row in rows_within(step.computation)
+    )
     accesses_of: dict[Tensor, set[tuple[_Group, Expr, _Context]]] = defaultdict(set)
     groups: list[_Group] = []
 

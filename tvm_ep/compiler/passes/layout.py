@@ -8,10 +8,10 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from tvm_ep.compiler.cpu.loops import Loops
 from tvm_ep.compiler.ir.computation import Computation, Row
 from tvm_ep.compiler.ir.expr import Expr
 from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, loads
+from tvm_ep.compiler.ir.loops import Loops
 from tvm_ep.compiler.ir.sizes import Axis, axes_of, stride, typical
 from tvm_ep.compiler.ir.tensors import axes_in, new_index
 from tvm_ep.compiler.ir.term import Term, rewrite, walk

@@ -6,6 +6,7 @@ All such numbers live in the run's table. `plan` computes them, and both runners
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tvm_ep.compiler.backend import Kernel
 from tvm_ep.compiler.ir.graph import Graph, Step, Tensor
 from tvm_ep.compiler.ir.sizes import Size, Symbol, maximum, minimum
 from tvm_ep.compiler.passes.memory import Lifetime, plan_memory
@@ -42,6 +43,7 @@ class Launch:
 @dataclass(frozen=True)
 class _Prepared:
     step: Step
+    kernel: Kernel
     instance: Instance
     tasks: Size
     scratch_bytes: Size  # of each task
@@ -114,26 +116,32 @@ class Frame:
         if self.graph.settings.profile:
             profile_slot = len(self.table)
             touched = sum(t.size * t.itemsize for t in (*each.step.reads, *each.step.writes))
-            self.table += [0, each.step.computation.flops, touched]
+            self.table += [0, each.kernel.flops, touched]
         arguments = (scratch, *map(self._argument, values))
         return Launch(kernel, self._slot(each.tasks), profile_slot, arguments, branch)
 
     def _describe(self, each: _Prepared, launch: Launch) -> KernelCall:
-        workload = each.step.computation.workload
+        workload = each.kernel.workload
         is_tuned = workload in self.graph.settings.knobs
         slot = launch.profile_slot or None
         return KernelCall(each.instance.symbol, each.step.nodes, workload, is_tuned, slot)
 
 
 def _prepare(step: Step, library: ObjectFiles) -> _Prepared:
+    kernel = step.computation
+    assert isinstance(kernel, Kernel)
     try:
-        instance = instantiate(step.computation)
+        instance = instantiate(kernel)
         scratch_bytes = library.add_kernel(instance)
     except Exception as error:
         raise CompileError(
             f"could not generate code for the nodes {list(step.nodes)} ({error!r}); "
             "the option exclude_ops leaves them to ORT"
         ) from error
-    wanted = step.computation.work // _WORK_OF_A_TASK
-    tasks = 1 if isinstance(wanted, int) and wanted < 2 else maximum(minimum(wanted, TASKS), 1)
-    return _Prepared(step, instance, tasks, scratch_bytes)
+    worthwhile = kernel.work // _WORK_OF_A_TASK
+    tasks = (
+        1
+        if isinstance(worthwhile, int) and worthwhile < 2
+        else maximum(minimum(worthwhile, TASKS), 1)
+    )
+    return _Prepared(step, kernel, instance, tasks, scratch_bytes)

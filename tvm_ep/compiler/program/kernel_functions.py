@@ -11,8 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from tvm_ep.compiler.backend import Kernel
 from tvm_ep.compiler.cpu.target import Target
-from tvm_ep.compiler.ir.computation import Computation
 from tvm_ep.compiler.ir.expr import Expr, Pointer
 from tvm_ep.compiler.ir.graph import Tensor
 from tvm_ep.compiler.ir.sizes import Polynomial, Size, SizeFunction, Symbol
@@ -32,7 +32,7 @@ class Instance:
     """A kernel over parameters, and what one step passes for them."""
 
     symbol: str
-    kernel: Computation
+    kernel: Kernel
     arguments: dict[Symbol, Tensor | Size]
 
     def in_caller(self, size: Size) -> Size:
@@ -49,7 +49,7 @@ class TirFunction:
     scratch_bytes: Size = 0  # for each task
 
 
-def instantiate(kernel: Computation) -> Instance:
+def instantiate(kernel: Kernel) -> Instance:
     parameters: dict[Tensor | Size, Symbol] = {}
 
     def parameter(argument: Tensor | Size, signed: bool = False) -> Symbol:
@@ -69,7 +69,7 @@ def instantiate(kernel: Computation) -> Instance:
     return Instance(symbol_for(_spell(general)), general, arguments)
 
 
-def _spell(kernel: Computation) -> str:
+def _spell(kernel: Kernel) -> str:
     """A text that only equal kernels share."""
     numbers: dict[Term, int] = {}
     lines: list[str] = []

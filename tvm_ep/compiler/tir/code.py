@@ -10,7 +10,6 @@ import numpy as np
 import xxhash
 from tvm import tirx
 
-from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir import sizes
 from tvm_ep.compiler.ir.axes import by_falling_stride, is_dense_along, merge_axes, split_axes
 from tvm_ep.compiler.ir.expr import (
@@ -28,6 +27,7 @@ from tvm_ep.compiler.ir.sizes import Axis, Shape, Size, Symbol
 from tvm_ep.compiler.ir.term import Term, parts, substitute, walk
 from tvm_ep.compiler.tir import operations
 from tvm_ep.compiler.tir.function import Function
+from tvm_ep.compiler.tir.machine import Machine
 from tvm_ep.compiler.tir.math import POLYNOMIALS
 from tvm_ep.compiler.tir.operations import OPERATIONS, Tir, constant
 from tvm_ep.compiler.tir.values import Lane, Values, lane_of, width_of
@@ -50,7 +50,7 @@ def symbol_for(text: str) -> str:
 
 
 class CodeWriter(Values):
-    def __init__(self, arity: int, target: Target) -> None:
+    def __init__(self, arity: int, target: Machine) -> None:
         super().__init__(Function(arity), target)
         self.arguments = [self._name(parameter) for parameter in self.function.parameters]
         self.routines: dict[Routine, int] = {}  # those that it calls, with their arities

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from tvm_ep.compiler.cpu.target import Target
+from tvm_ep.compiler.tir.machine import Machine
 from tvm_ep.compiler.tir.operations import OPERATIONS, Tir, call, constant, intrinsic, type_of
 
 # By the number of lanes.
@@ -17,7 +17,7 @@ def _as(dtype: str, words: Tir) -> Tir:
     return call("reinterpret", f"{dtype}x{parts * type_of(words)[1]}", words)
 
 
-def dot_of_bytes(target: Target, unsigned: Tir, signed: Tir, total: Tir) -> Tir:
+def dot_of_bytes(target: Machine, unsigned: Tir, signed: Tir, total: Tir) -> Tir:
     """Without `Target.has_byte_dot`, each pair of products must fit 16 bits."""
     lanes, operands = type_of(total)[1], (_as("int8", unsigned), _as("int8", signed))
     words = f"int32x{lanes}"
@@ -28,7 +28,7 @@ def dot_of_bytes(target: Target, unsigned: Tir, signed: Tir, total: Tir) -> Tir:
     return dot_of_pairs(target, call("reinterpret", words, pairs), ones, total)
 
 
-def dot_of_pairs(target: Target, a: Tir, b: Tir, total: Tir) -> Tir:
+def dot_of_pairs(target: Machine, a: Tir, b: Tir, total: Tir) -> Tir:
     lanes = type_of(total)[1]
     if target.has_saturating_byte_dot:
         operands = _as("int16", a), _as("int16", b)
@@ -40,14 +40,14 @@ def dot_of_pairs(target: Target, a: Tir, b: Tir, total: Tir) -> Tir:
     return OPERATIONS["add"](total, products)
 
 
-def odd_bytes(target: Target, words: Tir) -> Tir:
+def odd_bytes(target: Machine, words: Tir) -> Tir:
     """As two int16."""
     halves = _as("int16", words)
     shifted = tirx.RShift(halves, constant(8, *type_of(halves)))
     return call("reinterpret", str(words.ty.dtype), shifted)
 
 
-def even_bytes(target: Target, words: Tir) -> Tir:
+def even_bytes(target: Machine, words: Tir) -> Tir:
     return odd_bytes(target, tirx.LShift(words, constant(8, *type_of(words))))
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.expr import Computed, Expr, Pointer, address_of
 from tvm_ep.compiler.ir.sizes import (
     Axis,
@@ -22,6 +21,7 @@ from tvm_ep.compiler.ir.term import Term, substitute, walk
 from tvm_ep.compiler.tir import math, operations
 from tvm_ep.compiler.tir.dot_products import DOT_PRODUCTS
 from tvm_ep.compiler.tir.function import Function
+from tvm_ep.compiler.tir.machine import Machine
 from tvm_ep.compiler.tir.operations import OPERATIONS, Tir, constant, spread, vector_type
 
 
@@ -56,7 +56,7 @@ def _in_every_lane(condition: Expr, lane: Lane) -> Expr | None:
 
 
 class Values:
-    def __init__(self, function: Function, target: Target) -> None:
+    def __init__(self, function: Function, target: Machine) -> None:
         self.function, self.target = function, target
         self.bound: dict[Any, Tir] = {}  # symbols, loop axes and registers
         self.masks: dict[Lane | None, Tir] = {}  # the lanes that may touch memory, if not all

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.compiler.ops.test_elementwise import INF, NAN, each
+from tests.compiler.frontend.ops.test_elementwise import INF, NAN, each
 from tests.support import Weight, assert_close, check, check_node, node_model, random, tvm_session
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.compiler.ops.test_elementwise import each
+from tests.compiler.frontend.ops.test_elementwise import each
 from tests.compiler.refusals import assert_refused
 from tests.support import Weight, check, check_node, node_model, parse, random
 

@@ -2,14 +2,14 @@
 
 import math
 
-from tvm_ep.compiler.cpu.matmul import matmul
-from tvm_ep.compiler.cpu.softmax import softmax
 from tvm_ep.compiler.frontend.ops.indexing import gather
 from tvm_ep.compiler.frontend.ops.movement import concat
 from tvm_ep.compiler.frontend.ops.operands import expect, expect_shape
 from tvm_ep.compiler.frontend.ops.registry import lowers
+from tvm_ep.compiler.ir.attention import softmax
 from tvm_ep.compiler.ir.expr import Expr, apply, below, const, guarded, lift, where
 from tvm_ep.compiler.ir.graph import Tensor, sizes
+from tvm_ep.compiler.ir.products import matmul
 from tvm_ep.compiler.ir.sizes import Shape, Size
 from tvm_ep.compiler.ir.tensors import (
     broadcast_reader,

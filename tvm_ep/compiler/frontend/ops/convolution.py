@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tvm_ep.compiler.cpu.convolution import convolve, convolve_transposed
-from tvm_ep.compiler.cpu.integer import codes_of, integer_convolve, rescaled
+from tvm_ep.compiler.frontend.ops.codes import codes_of, rescaled
 from tvm_ep.compiler.frontend.ops.normalisation import per_channel
-from tvm_ep.compiler.frontend.ops.operands import expect, slower_if
+from tvm_ep.compiler.frontend.ops.operands import expect
 from tvm_ep.compiler.frontend.ops.registry import lowers
 from tvm_ep.compiler.frontend.ops.sliding import per_axis, slide, split_padding
 from tvm_ep.compiler.ir.graph import Tensor, sizes
+from tvm_ep.compiler.ir.products import convolve, convolve_transposed
 from tvm_ep.compiler.ir.sizes import Size, maximum
 from tvm_ep.compiler.ir.tensors import arithmetic, reshape
 from tvm_ep.compiler.ir.windows import Window
@@ -50,7 +50,7 @@ def conv(x: Tensor, w: Tensor, bias: Tensor | None = None, **attributes: Any) ->
     windows, groups = conv_windows(x, w, **attributes)
     if codes := codes_of(x, w, w.rank):
         (a, a_scale, a_zero), (b, b_scale, b_zero) = codes
-        total = integer_convolve(a, b, a_zero, b_zero, windows, groups)
+        total = convolve(a, b, windows, groups, (a_zero, b_zero))
         by_filter = reshape(b_scale, b_scale.shape[:-1])
         return with_bias(rescaled(total, a_scale, by_filter), bias)
     return with_bias(convolve(x, w, windows, groups), bias)
@@ -73,8 +73,6 @@ def conv_transpose(
 ) -> Tensor:
     kernel, rank = kernel_of(x, w, kernel_shape, group), x.rank - 2
     sizes().same(x.shape[1], w.shape[0], "the channels of the input and of the weight")
-    is_depthwise = group > 1 and w.shape[:2] == (group, 1)
-    slower_if(is_depthwise and group >= 16, "when it is depthwise")
     pads = per_axis(pads if auto_pad == "NOTSET" else (), 2 * rank, 0)
     lists = (
         per_axis(strides, rank, 1),

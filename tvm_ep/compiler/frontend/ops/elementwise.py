@@ -7,16 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ep.compiler.frontend.ops.operands import scalar, slower_if, supported_if
+from tvm_ep.compiler.frontend.ops.operands import scalar, supported_if
 from tvm_ep.compiler.frontend.ops.registry import elementwise, lowers, moves
 from tvm_ep.compiler.frontend.signature import ANY, FLOATS, INTEGERS, NUMBERS, dtype_of
 from tvm_ep.compiler.ir.expr import Expr, apply, clamp, const, fma, larger, smaller, where
 from tvm_ep.compiler.ir.graph import Tensor
-from tvm_ep.compiler.ir.sizes import typical
 from tvm_ep.compiler.ir.tensors import arithmetic, as_half, cast, check, pointwise
 
 _LARGEST_UNROLLED_POWER = 16
-_WORTH_A_PARTITION = 1024  # elements
 
 
 def _named(op: str) -> Callable[..., Expr]:
@@ -36,20 +34,8 @@ _CURVES = ("Exp", "Log", "Sigmoid", "Erf", "Sqrt")
 _CIRCULAR = ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan")
 
 
-def _curve(op: str) -> Callable[[Tensor], Tensor]:
-    def lower(x: Tensor) -> Tensor:
-        slower_if(op in ("exp", "tanh") and x.dtype == "float64" and _is_large(x), "in float64")
-        return pointwise(_named(op), x)
-
-    return lower
-
-
-def _is_large(x: Tensor) -> bool:
-    return typical(x.size) >= _WORTH_A_PARTITION
-
-
 for _name in (*_ROUNDINGS, *_CURVES, *_CIRCULAR, *(f"{name}h" for name in _CIRCULAR)):
-    lowers(_name)(_curve(_name.lower()))
+    elementwise(_name)(_named(_name.lower()))
 for _name in ["And", "Or", "Xor", "Not"]:
     elementwise(_name, ("bool",))(_named(_name.lower()))
     elementwise(f"Bitwise{_name}", INTEGERS)(_named(_name.lower()))
@@ -90,7 +76,6 @@ def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
         return rest if fmod else where(~rest.equals(0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
 
     supported_if(fmod or a.dtype in INTEGERS, "a float's remainder needs fmod=1")
-    slower_if(a.dtype in FLOATS and _is_large(a), "at a float's remainder")
     _check_divisor(b)
     return pointwise(remainder, a, b)
 

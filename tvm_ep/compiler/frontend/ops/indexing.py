@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from tvm_ep.compiler.cpu.loops import Update
 from tvm_ep.compiler.frontend.ops.operands import axis_of, expect, expect_shape, supported_if
 from tvm_ep.compiler.frontend.ops.registry import lowers, moves
 from tvm_ep.compiler.frontend.signature import ANY
 from tvm_ep.compiler.ir.expr import Expr, apply, as_index, below, clamp, guarded, lift, where
 from tvm_ep.compiler.ir.graph import Tensor, current, sizes
+from tvm_ep.compiler.ir.loops import Update
 from tvm_ep.compiler.ir.sizes import Shape, Size, minimum
 from tvm_ep.compiler.ir.tensors import (
     axes_in,

@@ -2,12 +2,12 @@
 
 import string
 
-from tvm_ep.compiler.cpu.integer import codes_of, integer_matmul, rescaled
-from tvm_ep.compiler.cpu.matmul import matmul
+from tvm_ep.compiler.frontend.ops.codes import codes_of, rescaled
 from tvm_ep.compiler.frontend.ops.operands import expect, expect_shape
 from tvm_ep.compiler.frontend.ops.registry import lowers
 from tvm_ep.compiler.frontend.signature import FLOATS
 from tvm_ep.compiler.ir.graph import Tensor, sizes
+from tvm_ep.compiler.ir.products import matmul
 from tvm_ep.compiler.ir.sizes import Size, product
 from tvm_ep.compiler.ir.tensors import (
     arithmetic,
@@ -43,7 +43,7 @@ def mat_mul(a: Tensor, b: Tensor) -> Tensor:
     left, right = as_matrices(a, b)
     if codes := codes_of(left, right, 1):
         (a, a_scale, a_zero), (b, b_scale, b_zero) = codes
-        return rescaled(integer_matmul(a, b, a_zero, b_zero), a_scale, b_scale)
+        return rescaled(matmul(a, b, (a_zero, b_zero)), a_scale, b_scale)
     return without_added_axes(matmul(at_load(left), right), a, b)
 
 

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Sequence
 
-from tvm_ep.compiler.cpu.loops import Loops
 from tvm_ep.compiler.frontend.ops.creation import as_shape
 from tvm_ep.compiler.frontend.ops.operands import (
     Ints,
@@ -21,6 +20,7 @@ from tvm_ep.compiler.frontend.ops.registry import moves
 from tvm_ep.compiler.ir import tensors
 from tvm_ep.compiler.ir.expr import Expr, below, guarded, inside, lift, where
 from tvm_ep.compiler.ir.graph import Tensor, current, sizes
+from tvm_ep.compiler.ir.loops import Loops
 from tvm_ep.compiler.ir.sizes import Size, ceildiv, maximum, minimum, product, total
 from tvm_ep.compiler.ir.tensors import broadcast_reader, compute, crop, replaced, window
 

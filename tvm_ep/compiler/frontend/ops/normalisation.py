@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from tvm_ep.compiler.cpu import softmax as softmax_kernel
 from tvm_ep.compiler.frontend.ops.operands import (
     as_axes,
     axis_of,
@@ -12,6 +11,7 @@ from tvm_ep.compiler.frontend.ops.operands import (
 )
 from tvm_ep.compiler.frontend.ops.reduction import mean, position_of
 from tvm_ep.compiler.frontend.ops.registry import lowers
+from tvm_ep.compiler.ir.attention import softmax as softmax_of_rows
 from tvm_ep.compiler.ir.expr import Expr, apply, below, fma, guarded, inside, reduce, where
 from tvm_ep.compiler.ir.graph import Tensor, sizes
 from tvm_ep.compiler.ir.sizes import Size, maximum, product
@@ -211,7 +211,7 @@ def _below_peak(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 def softmax(x: Tensor, *, axis: int | None = None, opset: int = 13) -> Tensor:
     rows, axis = _as_rows(x, axis, opset)
     if axis == rows.rank - 1:
-        return reshape(softmax_kernel.softmax(rows), x.shape)
+        return reshape(softmax_of_rows(rows), x.shape)
     return pointwise(lambda a, total: apply("exp_nonpositive", a) / total, *_below_peak(rows, axis))
 
 

@@ -4,17 +4,11 @@ from collections.abc import Sequence
 
 from tvm_ep.compiler.ir.assumptions import MismatchError, UnsupportedError
 from tvm_ep.compiler.ir.expr import Expr
-from tvm_ep.compiler.ir.graph import MOST_ELEMENTS, Tensor, current, sizes
+from tvm_ep.compiler.ir.graph import MOST_ELEMENTS, Tensor, sizes
 from tvm_ep.compiler.ir.sizes import Shape, Size, Symbol, maximum
 from tvm_ep.compiler.ir.term import walk
 
 Ints = Tensor | Sequence[int]
-
-
-def slower_if(condition: object, when: str) -> None:
-    """Leaves a node to ORT, unless fallback is disabled or the node is in a branch."""
-    if condition and not current().branch:
-        current().slowness = f"ORT is faster {when}"
 
 
 def as_sizes(operand: Ints, what: str) -> Shape:

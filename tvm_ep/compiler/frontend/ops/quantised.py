@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ep.compiler.cpu.integer import integer_convolve, integer_matmul
 from tvm_ep.compiler.frontend.ops.convolution import conv_windows, with_bias
 from tvm_ep.compiler.frontend.ops.linear import as_matrices, without_added_axes
 from tvm_ep.compiler.frontend.ops.operands import axis_of, expect_shape, supported_if
@@ -12,6 +11,7 @@ from tvm_ep.compiler.frontend.ops.registry import lowers
 from tvm_ep.compiler.frontend.signature import dtype_of
 from tvm_ep.compiler.ir.expr import ROUNDER, Expr, const, larger, smaller, where
 from tvm_ep.compiler.ir.graph import Tensor, sizes
+from tvm_ep.compiler.ir.products import convolve, matmul
 from tvm_ep.compiler.ir.sizes import ceildiv
 from tvm_ep.compiler.ir.tensors import (
     arithmetic,
@@ -122,7 +122,7 @@ def _by_column(values: Tensor | None, dtype: str) -> Tensor:
 def mat_mul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    y = integer_matmul(*as_matrices(a, b), _by_row(a_zero, a.dtype), _by_column(b_zero, b.dtype))
+    y = matmul(*as_matrices(a, b), (_by_row(a_zero, a.dtype), _by_column(b_zero, b.dtype)))
     return without_added_axes(y, a, b)
 
 
@@ -137,9 +137,7 @@ def _requantise(
 @lowers("QLinearMatMul", dtypes=_BYTES)
 def quantised_mat_mul(*operands: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = operands
-    total = integer_matmul(
-        *as_matrices(a, b), _by_row(a_zero, a.dtype), _by_column(b_zero, b.dtype)
-    )
+    total = matmul(*as_matrices(a, b), (_by_row(a_zero, a.dtype), _by_column(b_zero, b.dtype)))
     scales = _by_row(a_scale, scale.dtype), _by_column(b_scale, scale.dtype)
     return without_added_axes(_requantise(total, *scales, scale, zero), a, b)
 
@@ -154,7 +152,7 @@ def conv_integer(
 ) -> Tensor:
     windows, groups = conv_windows(x, w, **attributes)
     w_zero = _spread(w_zero, w, 0) if w_zero else filled(0, w.dtype)
-    return integer_convolve(x, w, _single(x_zero, x.dtype), w_zero, windows, groups)
+    return convolve(x, w, windows, groups, (_single(x_zero, x.dtype), w_zero))
 
 
 @lowers("QLinearConv", dtypes=_BYTES)

@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tvm_ep.compiler.cpu.matmul import matmul
-from tvm_ep.compiler.cpu.recurrent import Recurrent, Stage, gate, state
 from tvm_ep.compiler.frontend.ops import elementwise
 from tvm_ep.compiler.frontend.ops.indexing import checked_lengths
 from tvm_ep.compiler.frontend.ops.operands import expect, expect_shape, supported_if
@@ -14,6 +12,8 @@ from tvm_ep.compiler.frontend.ops.registry import lowers
 from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.expr import Expr, apply, below, clamp, const, fma, guarded, lift
 from tvm_ep.compiler.ir.graph import Tensor, current, sizes
+from tvm_ep.compiler.ir.products import matmul
+from tvm_ep.compiler.ir.recurrence import Recurrence, Stage, gate, state
 from tvm_ep.compiler.ir.sizes import Axis
 from tvm_ep.compiler.ir.tensors import at_load, crop, move_axis, reshape
 
@@ -147,7 +147,7 @@ class _Layer:
         states = tuple(starts), tuple(end[at] for end in ends)
         output = y[(self.time, *at)], state(0, self.dtype)
         axes = self.direction, self.time, self.sequence, self.unit
-        current().add(Recurrent(*output, *axes, is_reversed, length, *states, stages))
+        current().add(Recurrence(*output, *axes, is_reversed, length, *states, stages))
         return [move_axis(y, 2, 0) if layout else y, *(move_axis(end, 0, layout) for end in ends)]
 
 

@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from tvm_ep.compiler.cpu.loops import Update
-from tvm_ep.compiler.cpu.top_k import LARGEST_K, top_k_of_rows
 from tvm_ep.compiler.frontend.ops.operands import (
     Ints,
     as_axes,
     as_ints,
     as_sizes,
     axis_of,
-    slower_if,
 )
 from tvm_ep.compiler.frontend.ops.registry import lowers
 from tvm_ep.compiler.frontend.signature import ANY, FLOATS, NUMBERS
@@ -26,7 +23,8 @@ from tvm_ep.compiler.ir.expr import (
     where,
 )
 from tvm_ep.compiler.ir.graph import Tensor, current, sizes
-from tvm_ep.compiler.ir.sizes import Axis, Size, bounds, maximum, product
+from tvm_ep.compiler.ir.loops import Update
+from tvm_ep.compiler.ir.sizes import Axis, Size, maximum, product
 from tvm_ep.compiler.ir.tensors import (
     axes_in,
     compute,
@@ -37,6 +35,7 @@ from tvm_ep.compiler.ir.tensors import (
     replaced,
     reshape,
 )
+from tvm_ep.compiler.ir.top_k import top_k_of_rows
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
@@ -149,8 +148,6 @@ def top_k(
 ) -> list[Tensor]:
     axis = axis_of(axis, x.rank)
     (count,) = as_sizes(k, "count") if isinstance(k, Tensor) else (k,)
-    is_short = min(bounds(count)[1], bounds(x.shape[axis])[1]) <= LARGEST_K
-    slower_if(not is_short, f"for a k that may pass {LARGEST_K}")
     sizes().require(count, 0, "k is negative")
     sizes().require(x.shape[axis], count, "k is larger than the axis")
     results = top_k_of_rows(move_axis(x, axis, -1), count, bool(largest))

@@ -7,11 +7,10 @@ the zero points are taken out afterwards: (a - za)(b - zb) = ab - zb * a - za * 
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from tvm_ep.compiler.cpu.convolution import convolve
-from tvm_ep.compiler.cpu.matmul import matmul
+from tvm_ep.compiler.cpu import convolution, matmul
 from tvm_ep.compiler.ir.expr import Expr, const
-from tvm_ep.compiler.ir.graph import Tensor, sizes
-from tvm_ep.compiler.ir.sizes import Size, bounds, product, round_up
+from tvm_ep.compiler.ir.graph import Tensor
+from tvm_ep.compiler.ir.sizes import Shape, Size, bounds, product, round_up
 from tvm_ep.compiler.ir.tensors import (
     arithmetic,
     at_load,
@@ -64,39 +63,19 @@ def _corrected(
     )
 
 
-Codes = tuple[Tensor, Tensor, Tensor]
-
-
-def codes_of(x: Tensor, w: Tensor, scale_rank: int) -> tuple[Codes, Codes] | None:
-    """What two dequantised operands were made from, if their scales can wait until after the sum.
-
-    So x must have one scale, and w one or a scale of that rank, which runs along the results.
-    """
-    if not (x.dequantised_from and w.dequantised_from):
-        return None
-    (_, x_scale, x_zero), (_, w_scale, w_zero) = x.dequantised_from, w.dequantised_from
-    fits = x_scale.rank == x_zero.rank == 0 and {w_scale.rank, w_zero.rank} <= {0, scale_rank}
-    return (x.dequantised_from, w.dequantised_from) if fits else None
-
-
-def rescaled(total: Tensor, a_scale: Tensor, b_scale: Tensor) -> Tensor:
-    return pointwise(lambda y, a, b: y.astype(a.dtype) * (a * b), total, a_scale, b_scale)
-
-
-def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor) -> Tensor:
+def multiply(a: Tensor, b: Tensor, a_zero: Tensor, b_zero: Tensor, shape: Shape) -> Tensor:
     """The zero points broadcast against the result."""
     (a, a_zero), (b, b_zero) = _as("uint8", a, a_zero), _as("int8", b, b_zero)
     left = pad_end(a, (*a.shape[:-1], round_up(a.shape[-1], _GROUP)))
     right = pad_end(b, (*b.shape[:-2], round_up(b.shape[-2], _GROUP), b.shape[-1]))
-    sizes().same(a.shape[-1], b.shape[-2], "the inner dimensions")
     b_sums = summed(cast(b, "int32"), [b.rank - 2])
-    raw = matmul(left, right)
+    raw = matmul.multiply(left, right, shape)
     return _corrected(
         raw, a_zero, b_zero, lambda: summed(cast(a, "int32"), [a.rank - 1]), b_sums, a.shape[-1]
     )
 
 
-def integer_convolve(
+def convolve(
     x: Tensor, w: Tensor, x_zero: Tensor, w_zero: Tensor, windows: Sequence[Window], groups: int
 ) -> Tensor:
     """x has one zero point, and w one for each filter, or one in all."""
@@ -108,7 +87,7 @@ def integer_convolve(
             arithmetic("sub", cast(t, "float32"), cast(z, "float32"))
             for t, z in ((x, x_zero), (w, w_zero))
         )
-        return cast(convolve(a, b, windows, groups), "int32")
+        return cast(convolution.convolve(a, b, windows, groups), "int32")
     (x, x_zero), (w, w_zero) = _as("uint8", x, x_zero), _as("int8", w, w_zero)
     # The padding holds the zero point, so it is written out.
     image = [n + each.before + each.after for n, each in zip(x.shape[2:], windows, strict=True)]
@@ -123,10 +102,10 @@ def integer_convolve(
 
     def window_sums() -> Tensor:
         unit = compute((groups, channels, *kernel), lambda *_: const(1, "int8"))
-        totals = convolve(x, pad_end(unit, (groups, wide, *kernel)), bare, groups)
+        totals = convolution.convolve(x, pad_end(unit, (groups, wide, *kernel)), bare, groups)
         return compute(raw.shape, lambda n, f, *at: totals[(n, f // (filters // groups), *at)])
 
-    raw = convolve(x, pad_end(w, (filters, wide, *kernel)), bare, groups)
+    raw = convolution.convolve(x, pad_end(w, (filters, wide, *kernel)), bare, groups)
     w_sums = reshape(summed(cast(w, "int32"), range(1, w.rank)), (filters, *ones))
     return _corrected(
         raw, x_zero, reshape(w_zero, (w_zero.size, *ones)), window_sums, w_sums, terms

@@ -1,0 +1,76 @@
+"""The CPU backend: which algorithm, and then which kernel, each step gets."""
+
+from tvm_ep.compiler.backend import Kernel
+from tvm_ep.compiler.cpu import convolution, matmul, zero_points
+from tvm_ep.compiler.cpu.attention import BlockedAttention
+from tvm_ep.compiler.cpu.declining import reason_to_decline
+from tvm_ep.compiler.cpu.kernel import TiledKernel
+from tvm_ep.compiler.cpu.loops import SerialCheck, SerialUpdate, VectorLoops
+from tvm_ep.compiler.cpu.recurrent import TimeLoop
+from tvm_ep.compiler.cpu.softmax import RowSoftmax
+from tvm_ep.compiler.cpu.target import resolve_target
+from tvm_ep.compiler.cpu.top_k import InsertionTopK
+from tvm_ep.compiler.ir.attention import Attention, Softmax
+from tvm_ep.compiler.ir.computation import Computation
+from tvm_ep.compiler.ir.graph import Graph, Tensor, TensorOperation
+from tvm_ep.compiler.ir.loops import Check, Loops, Update
+from tvm_ep.compiler.ir.products import Convolution, MatMul, TransposedConvolution
+from tvm_ep.compiler.ir.recurrence import Recurrence
+from tvm_ep.compiler.ir.term import parts
+from tvm_ep.compiler.ir.top_k import TopK
+
+_KERNELS: dict[type[Computation], type[Kernel]] = {
+    Attention: BlockedAttention,
+    Check: SerialCheck,
+    Loops: VectorLoops,
+    Recurrence: TimeLoop,
+    Softmax: RowSoftmax,
+    TopK: InsertionTopK,
+    Update: SerialUpdate,
+}
+"""Each kernel extends the computation that it carries out."""
+
+
+class CpuBackend:
+    def decline(self, computation: Computation) -> str:
+        return reason_to_decline(computation)
+
+    def choose_algorithms(self, graph: Graph) -> None:
+        for step in graph.rebuilding():
+            if isinstance(step.computation, TensorOperation):
+                graph.define(step.writes[0], _by_algorithm, step.computation)
+            else:
+                graph.steps.append(step)
+
+    def schedule(self, graph: Graph) -> None:
+        target = resolve_target(graph.settings.target)
+        for step in graph.rebuilding():
+            if isinstance(kernel := _kernel_for(step.computation), TiledKernel):
+                graph.add(kernel.scheduled(target, graph.settings.knobs.get(kernel.workload, {})))
+            else:
+                graph.add(step.computation)
+
+    def build(self, graph: Graph) -> None:
+        for step in graph.rebuilding():
+            graph.add(_kernel_for(step.computation))
+
+
+def _kernel_for(computation: Computation) -> Kernel:
+    if isinstance(computation, Kernel):
+        return computation
+    return _KERNELS[type(computation)](*parts(computation))
+
+
+def _by_algorithm(operation: TensorOperation) -> Tensor:
+    match operation:
+        case MatMul(left=a, right=b, zeros=None):
+            return matmul.multiply(a, b, operation.result.shape)
+        case MatMul(left=a, right=b, zeros=(a_zero, b_zero)):
+            return zero_points.multiply(a, b, a_zero, b_zero, operation.result.shape)
+        case Convolution(image=x, weights=w, windows=windows, groups=groups, zeros=None):
+            return convolution.convolve(x, w, windows, groups)
+        case Convolution(image=x, weights=w, windows=windows, groups=groups, zeros=(xz, wz)):
+            return zero_points.convolve(x, w, xz, wz, windows, groups)
+        case TransposedConvolution(image=x, weights=w, windows=windows, groups=groups):
+            return convolution.convolve_transposed(x, w, windows, groups)
+    raise NotImplementedError(type(operation).__name__)

@@ -1,0 +1,28 @@
+"""The steps at which ORT's kernels are much faster than ours."""
+
+from tvm_ep.compiler.cpu.top_k import LARGEST_K
+from tvm_ep.compiler.ir.computation import Computation
+from tvm_ep.compiler.ir.loops import Loops
+from tvm_ep.compiler.ir.products import TransposedConvolution
+from tvm_ep.compiler.ir.sizes import bounds, typical
+from tvm_ep.compiler.ir.top_k import TopK
+
+_WORTH_A_PARTITION = 1024  # elements
+_FEW_GROUPS = 16
+
+
+def reason_to_decline(computation: Computation) -> str:
+    match computation:
+        case TopK(place=k, column=candidates):
+            if min(bounds(k.extent)[1], bounds(candidates.extent)[1]) > LARGEST_K:
+                return f"ORT is faster for a k that may pass {LARGEST_K}"
+        case TransposedConvolution(weights=w, groups=groups):
+            if groups >= _FEW_GROUPS and w.shape[:2] == (groups, 1):
+                return "ORT is faster when it is depthwise"
+        case Loops(store=store, value=value) if typical(store.args[0].size) >= _WORTH_A_PARTITION:
+            is_alone = all(getattr(operand, "op", "") == "load" for operand in value.args)
+            if value.op in ("exp", "tanh") and value.dtype == "float64" and is_alone:
+                return "ORT is faster in float64"
+            if value.op == "rem" and value.is_float:
+                return "ORT is faster at a float's remainder"
+    return ""

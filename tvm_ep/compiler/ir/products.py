@@ -1,0 +1,90 @@
+"""Matrix products and convolutions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm_ep.compiler.ir.computation import Computation, Row
+from tvm_ep.compiler.ir.expr import TRUE, Expr
+from tvm_ep.compiler.ir.graph import Tensor, TensorOperation, current, sizes
+from tvm_ep.compiler.ir.sizes import Axis, Size, product
+from tvm_ep.compiler.ir.windows import Window
+
+Zeros = tuple[Tensor, Tensor]
+"""The zero points of two 8-bit operands, whose product is then exact, in int32."""
+
+
+@dataclass(frozen=True)
+class MatMul(TensorOperation):
+    """Of two stacks of matrices that broadcast. So do the zero points, against the result."""
+
+    left: Tensor
+    right: Tensor
+    zeros: Zeros | None = None
+
+
+@dataclass(frozen=True)
+class Convolution(TensorOperation):
+    image: Tensor  # [batch, channel, ...]
+    weights: Tensor  # [filter, channel of the group, ...]
+    windows: tuple[Window, ...]
+    groups: int
+    zeros: Zeros | None = None  # one for the image; one for each filter, or one in all
+
+
+@dataclass(frozen=True)
+class TransposedConvolution(TensorOperation):
+    image: Tensor
+    weights: Tensor  # [channel, filter of the group, ...]
+    windows: tuple[Window, ...]  # each leads from an input to outputs
+    groups: int
+
+
+@dataclass(frozen=True)
+class Product(Computation):
+    """Sums left * right over `tap` and `depth`, for each batch, row and column."""
+
+    batch: Axis
+    row: Axis
+    column: Axis
+    tap: Axis
+    depth: Axis
+    left: Row  # by batch, row, tap and depth
+    right: Row  # an element of a stack of matrices, then the start of its panels
+    inside_input: Expr = TRUE  # where false, `left` lies in the padding
+    is_stored: Expr = TRUE  # where false, the row is not stored
+
+    @property
+    def nest(self) -> tuple[Axis, ...]:
+        return self.batch, self.row, self.column
+
+    @property
+    def flops(self) -> Size:
+        return 2 * product(axis.extent for axis in (*self.nest, self.tap, self.depth))
+
+
+def matmul(a: Tensor, b: Tensor, zeros: Zeros | None = None) -> Tensor:
+    sizes().same(a.shape[-1], b.shape[-2], "the inner dimensions")
+    stack = sizes().broadcast(a.shape[:-2], b.shape[:-2])
+    y = Tensor((*stack, a.shape[-2], b.shape[-1]), "int32" if zeros else a.dtype)
+    for zero in zeros or ():
+        for ours, theirs in zip(y.shape, sizes().broadcast(y.shape, zero.shape), strict=True):
+            sizes().same(ours, theirs, "the sizes of a zero point and the product")
+    current().add(MatMul(*MatMul.into(y), a, b, zeros))
+    return y
+
+
+def convolve(
+    x: Tensor, w: Tensor, windows: Sequence[Window], groups: int, zeros: Zeros | None = None
+) -> Tensor:
+    shape = (x.shape[0], w.shape[0], *(each.outputs for each in windows))
+    y = Tensor(shape, "int32" if zeros else x.dtype)
+    current().add(Convolution(*Convolution.into(y), x, w, tuple(windows), groups, zeros))
+    return y
+
+
+def convolve_transposed(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
+    y = Tensor((x.shape[0], groups * w.shape[1], *(each.outputs for each in windows)), x.dtype)
+    current().add(
+        TransposedConvolution(*TransposedConvolution.into(y), x, w, tuple(windows), groups)
+    )
+    return y

@@ -1,0 +1,22 @@
+"""What the writing of vector code needs to know of the machine that will run it."""
+
+from typing import Protocol
+
+
+class Machine(Protocol):
+    @property
+    def registers(self) -> int: ...
+
+    @property
+    def cache_bytes(self) -> int: ...
+
+    @property
+    def has_slow_denormals(self) -> bool: ...
+
+    @property
+    def has_byte_dot(self) -> bool: ...
+
+    @property
+    def has_saturating_byte_dot(self) -> bool: ...
+
+    def lanes(self, itemsize: int = 4) -> int: ...
