@@ -129,11 +129,14 @@ def _shapes(text: str) -> tuple[tuple[int, ...], ...]:
 def _target(text: str) -> str:
     if isinstance(value := _literal(text), dict):
         return json.dumps(value, sort_keys=True, default=str)
-    return "" if text.lower() in ("host", "native") else text
+    return "" if text.lower() in ("host", "native", "cpu") else text
 
 
 def _path(text: str) -> Path:
-    return Path(text).expanduser().absolute()  # a variant may be compiled after a chdir
+    try:
+        return Path(text).expanduser().absolute()  # a variant may be compiled after a chdir
+    except RuntimeError:
+        raise ValueError("there is no such home folder") from None
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {

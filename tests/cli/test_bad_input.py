@@ -24,7 +24,7 @@ def files(tvm_ep, dense):
     onnx.save(dense, "split.onnx", save_as_external_data=True, location="lost.bin")
     Path("lost.bin").unlink()
     np.save("x.npy", random(2, 32))
-    np.save("doubles.npy", random(2, 32, dtype="float64"))
+    np.save("bytes.npy", random(2, 32, dtype="uint8"))
     np.save("seven.npy", np.array([7]))
     np.save("pickled.npy", np.array([{}]))
     np.savez("misnamed.npz", x=random(2, 32), skips=random(2, 48))
@@ -70,7 +70,7 @@ def test_a_file_that_is_no_usable_model(tvm_ep, command, file, cause):
         ("run m.onnx -s rows=2 -s rows=3", "given twice"),
         ("run m.onnx -s rows=999999999999999999", "'x' is too large"),
         ("run m.onnx -i misnamed.npz", "misnamed.npz: the model has no input 'skips'"),
-        ("run m.onnx -i x=doubles.npy", "'x' is float64, but must be float32"),
+        ("run m.onnx -i x=bytes.npy", "'x' is uint8, but must be float32"),
         ("run m.onnx -i x=x.npy", "no values for 'skip'"),
         ("run m.onnx -i absent.npz", "absent.npz: No such file"),
         ("run m.onnx -i notes.txt", "notes.txt is not an .npy or .npz file"),

@@ -4,6 +4,7 @@ import pytest
 from tests.support import random
 from tvm_ep.cli.feeds import make_feed_sets, make_feeds, parse_shape
 from tvm_ep.cli.signature import read_inputs
+from tvm_ep.errors import InvalidInputError
 
 
 @pytest.fixture
@@ -49,3 +50,17 @@ def test_the_only_input_needs_no_name(inputs, tmp_path):
     only = {"x": inputs["x"]}
     assert shapes_of(make_feeds(only, None, [f"{tmp_path}/a.npy"])) == [(3, 32)]
     assert shapes_of(make_feeds(only, ["4x32"], None)) == [(4, 32)]
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float16", ">f4", "int64"])
+def test_numbers_of_another_type_are_cast_with_a_warning(inputs, tmp_path, caplog, dtype):
+    np.save(tmp_path / "a.npy", x := random(3, 32, dtype=dtype))
+    feed = make_feeds({"x": inputs["x"]}, None, [f"{tmp_path}/a.npy"])["x"]
+    np.testing.assert_array_equal(feed, x.astype("float32"), strict=True)
+    assert "a.npy: cast 'x' from" in caplog.text
+
+
+def test_a_cast_that_would_change_the_values_is_refused(inputs, tmp_path):
+    np.save(tmp_path / "a.npy", np.full((3, 32), 1e300))
+    with pytest.raises(InvalidInputError, match="'x' is float64, but must be float32"):
+        make_feeds({"x": inputs["x"]}, None, [f"{tmp_path}/a.npy"])

@@ -82,3 +82,18 @@ def test_clear_removes_our_files_and_no_others(tmp_path):
     assert cache.clear(tmp_path).entries == 1
     assert cache.info(tmp_path).entries == 0
     assert (tmp_path / "theirs.tvmep").exists() and not abandoned.exists()
+
+
+def test_space_around_an_environment_variable_is_ignored(tmp_path, monkeypatch):
+    monkeypatch.setenv("TVM_EP_CACHE_LIMIT_MB", " 12 \r")
+    monkeypatch.setenv("TVM_EP_CACHE_DIR", f"{tmp_path} ")
+    assert (cache.info().folder, cache.info().limit_bytes) == (tmp_path, 12_000_000)
+
+
+def test_without_a_home_folder_it_lives_among_the_temporary_files(tmp_path, monkeypatch):
+    for name in ("HOME", "XDG_CACHE_HOME", "TVM_EP_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert [get(None, "aa", b"old"), get(None, "aa")] == [b"old", b"old"]
+    assert cache.info().folder.parent == tmp_path

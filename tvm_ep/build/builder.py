@@ -15,7 +15,7 @@ from tvm_ep.options import Options
 from tvm_ep.runtime import cpu, library
 from tvm_ep.runtime.cache import Cache
 from tvm_ep.runtime.digest import digest, toolchain
-from tvm_ep.runtime.lock import ProcessLock
+from tvm_ep.runtime.lock import ProcessLock, forks_held_off
 from tvm_ep.runtime.program import Program
 from tvm_ep.runtime.recipe import Array
 
@@ -40,7 +40,7 @@ class Builder:
         exclude = self._options.exclude_ops
 
         def decide() -> claims.Claims:
-            with _compiler_lock:
+            with _compiler_lock, forks_held_off():  # it imports
                 self._check_target()
                 return claims.decide(model, obstacles, exclude, is_model=is_model, greedy=greedy)
 
@@ -97,7 +97,8 @@ def _compile(
 ) -> Program:
     with _compiler_lock, compile_progress() as progress:
         start = time.monotonic()
-        from tvm_ep.compiler import pipeline
+        with forks_held_off():
+            from tvm_ep.compiler import pipeline
 
         sources = [pipeline.PartitionSource(model, example) for model in models]
         program = pipeline.compile_program(sources, settings, progress)

@@ -5,6 +5,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from tvm_ep.runtime.lock import forks_held_off
+
 _QUIET_SECONDS = 2.0
 
 
@@ -15,8 +17,9 @@ def compile_progress() -> Iterator[Callable[[int, int], None] | None]:
         yield None
         return
 
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+    with forks_held_off():
+        from rich.console import Console
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
     display = Progress(
         "tvm_ep: compiling",
@@ -35,8 +38,9 @@ def compile_progress() -> Iterator[Callable[[int, int], None] | None]:
     def update(done: int, total: int) -> None:
         display.update(task, completed=done, total=total)
         if time.monotonic() - start >= _QUIET_SECONDS:
-            display.start()
-            display.refresh()
+            with forks_held_off():  # drawing imports, and takes the lock of standard error
+                display.start()
+                display.refresh()
 
     try:
         yield update

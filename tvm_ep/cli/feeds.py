@@ -1,6 +1,7 @@
 """Turn `--input` files and `--shape` arguments into the arrays that a model is run on."""
 
 import collections
+import logging
 import re
 import zipfile
 from collections.abc import Iterable, Mapping
@@ -11,6 +12,8 @@ import numpy as np
 from tvm_ep.cli.signature import Input
 from tvm_ep.errors import InvalidInputError
 from tvm_ep.options import suggest
+
+logger = logging.getLogger(__name__)
 
 Feeds = dict[str, np.ndarray]
 Shape = tuple[int, ...]
@@ -89,7 +92,7 @@ def _read_file(inputs: Signature, argument: str) -> Feeds:
         arrays = {name or _only_input(inputs, path): array}
     for name, array in arrays.items():
         _require_known(name, inputs, "input", path)
-        _check_type(inputs[name], array, path)
+        arrays[name] = _as_declared(inputs[name], array, path)
     return arrays
 
 
@@ -113,12 +116,28 @@ def _require_all(inputs: Signature, given: Iterable[str]) -> None:
         )
 
 
-def _check_type(declared: Input, array: np.ndarray, path: str) -> None:
+def _as_declared(declared: Input, array: np.ndarray, path: str) -> np.ndarray:
     found = getattr(array, "dtype", "not an array")  # an .npz can hold other files
     is_text = declared.dtype == np.dtype(object) and getattr(found, "kind", "") == "U"
-    if declared.dtype is None or not (is_text or declared.dtype == found):
-        wanted = declared.dtype or "a sequence or a map"
-        raise InvalidInputError(f"{path}: '{declared.name}' is {found}, but must be {wanted}")
+    if declared.dtype is not None and (is_text or declared.dtype == found):
+        return array
+    if declared.dtype is not None and (cast := _cast(array, declared.dtype)) is not None:
+        logger.warning("%s: cast '%s' from %s to %s", path, declared.name, found, declared.dtype)
+        return cast
+    needed = declared.dtype or "a sequence or a map"
+    raise InvalidInputError(f"{path}: '{declared.name}' is {found}, but must be {needed}")
+
+
+def _cast(array: object, dtype: np.dtype) -> np.ndarray | None:
+    """None if it would do more than round floats. Bytes may be pixels that were never scaled."""
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiu":
+        return None
+    if dtype.kind not in "fiub" or array.itemsize == 1:
+        return None
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype)
+    is_same = np.isfinite(cast) == np.isfinite(array) if dtype.kind == "f" else cast == array
+    return cast if np.all(is_same) else None
 
 
 def _complete(inputs: Signature, given: Mapping[str, Shape | np.ndarray]) -> Feeds:

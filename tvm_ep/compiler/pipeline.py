@@ -1,7 +1,5 @@
 """The whole compiler: lower each partition, run the passes, generate code."""
 
-import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,7 +16,9 @@ from tvm_ep.compiler.passes.inline import inline
 from tvm_ep.compiler.passes.layout import lay_out
 from tvm_ep.compiler.passes.prune import prune
 from tvm_ep.compiler.settings import Settings
+from tvm_ep.compiler.tvm_import import import_tvm
 from tvm_ep.errors import CompileError, TvmEpError
+from tvm_ep.runtime.lock import forks_held_off
 from tvm_ep.runtime.program import Program
 from tvm_ep.runtime.recipe import Array
 
@@ -41,17 +41,6 @@ def passes_for(backend: Backend) -> tuple[Callable[[Graph], None], ...]:
     )
 
 
-_compiling = threading.Lock()
-
-
-def _unlock_in_child() -> None:
-    global _compiling
-    _compiling = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_unlock_in_child)
-
-
 @dataclass(frozen=True)
 class PartitionSource:
     """A partition. With example inputs, it is compiled to fit those rather than the usual case."""
@@ -65,14 +54,16 @@ def compile_program(
     settings: Settings,
     progress: Callable[[int, int], None] | None = None,
 ) -> Program:
+    """For one thread at a time."""
     graphs = [lower_partition(source.model, source.example, settings) for source in sources]
     # Only now, since an invalid example has raised without the seconds that `import tvm` takes.
-    from tvm_ep.compiler.program.generate import generate
+    import_tvm()
+    with forks_held_off():
+        from tvm_ep.compiler.program.generate import generate
 
-    with _compiling:
-        for number, graph in enumerate(graphs):
-            optimise(graph, f"partition{number}")
-        return generate(graphs, settings, progress or (lambda done, count: None))
+    for number, graph in enumerate(graphs):
+        optimise(graph, f"partition{number}")
+    return generate(graphs, settings, progress or (lambda done, count: None))
 
 
 def optimise(graph: Graph, name: str = "graph") -> None:

@@ -5,8 +5,10 @@ used costs a warning.
 """
 
 import contextlib
+import fcntl
 import logging
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,6 +20,7 @@ import platformdirs
 from tvm_ep.errors import OptionError
 from tvm_ep.runtime import atomic, records
 from tvm_ep.runtime.archive import Archive, ArchiveWriter, FormatError
+from tvm_ep.runtime.lock import ProcessLock
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +30,8 @@ _DEFAULT_LIMIT_MB = 1024
 _ENTRIES = "entries"  # a folder of our own, so that we set its mode and may delete from it
 _SUFFIX = ".tvmep"
 _ABANDONED_SECONDS = 3600  # after which a draft must be a killed writer's
+
+_turns: dict[str, ProcessLock] = {}
 
 
 @dataclass(frozen=True)
@@ -129,12 +134,13 @@ class Cache:
     @contextlib.contextmanager
     def _locked(self, key: str) -> Iterator[None]:
         """The kernel frees the lock of a killed process. The lock only saves work, so may fail."""
-        import filelock  # slow to import, and not needed on a hit
-
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError, NotImplementedError):
-                # Keys share 256 lock files, so that none ever has to be deleted.
-                stack.enter_context(filelock.FileLock(self._folder / f"{key[:2]}.lock", mode=0o600))
+        path = self._folder / f"{key[:2]}.lock"  # keys share 256, so that none has to be deleted
+        # A forked child inherits no lock of this kind. It is the process's, so threads take turns.
+        with _turns.setdefault(path.name, ProcessLock()), contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+                stack.callback(os.close, file)
+                fcntl.lockf(file, fcntl.LOCK_EX)
             yield
 
     def _warn(self, cause: str | None) -> None:
@@ -148,14 +154,15 @@ class Cache:
 
 
 def _resolve(cache_dir: str | os.PathLike[str] | None) -> Path:
-    folder = (
-        cache_dir or os.environ.get("TVM_EP_CACHE_DIR") or platformdirs.user_cache_dir("tvm-ep")
-    )
-    return Path(folder).expanduser().absolute()
+    folder = cache_dir or os.environ.get("TVM_EP_CACHE_DIR", "").strip()
+    try:
+        return Path(folder or platformdirs.user_cache_dir("tvm-ep")).expanduser().absolute()
+    except RuntimeError:  # a container may have no home folder
+        return Path(tempfile.gettempdir(), f"tvm-ep-{os.geteuid()}")
 
 
 def _limit_bytes() -> int:
-    text = os.environ.get("TVM_EP_CACHE_LIMIT_MB") or str(_DEFAULT_LIMIT_MB)
+    text = os.environ.get("TVM_EP_CACHE_LIMIT_MB", "").strip() or str(_DEFAULT_LIMIT_MB)
     if not text.isdecimal():
         raise OptionError(f"TVM_EP_CACHE_LIMIT_MB is {text!r}; set it to a whole number")
     return int(text) * 10**6

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from tvm_ep.runtime.lock import forks_held_off
 from tvm_ep.runtime.recipe import Array
 
 
@@ -28,6 +29,7 @@ def as_bytes(data: bytes | memoryview | Array) -> memoryview:
 
 
 @functools.cache
+@forks_held_off()  # reading versions imports
 def toolchain() -> str:
     """The software that generates code. Our source counts, as a checkout keeps its version."""
     package = Path(__file__).resolve().parents[1]

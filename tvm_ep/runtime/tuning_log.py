@@ -17,6 +17,7 @@ from typing import Any
 from tvm_ep.errors import OptionError
 from tvm_ep.runtime import cpu
 from tvm_ep.runtime.knobs import SPACES
+from tvm_ep.runtime.target_text import read_target
 
 FORMAT_VERSION = 1
 _HOW_TO_TUNE = "make one with `tvm-ep tune MODEL --output log.jsonl`"
@@ -84,9 +85,9 @@ def shipped_folder() -> Path:
 
 def cpu_name(target: str) -> str:
     """The CPU that a target names, in any of its spellings. Empty for the host."""
-    spelt_out = re.search(r"""mcpu["']?\s*[=:]\s*["']?([\w.+-]+)""", target)
-    name = (spelt_out[1] if spelt_out else target).strip().lower()
-    return "" if name in ("host", "native", "llvm") else name
+    given = read_target(target)
+    is_foreign = given.architecture not in ("", cpu.host().architecture)
+    return given.name or (target.strip().lower() if is_foreign or given.attributes else "")
 
 
 def _cpu_key(target: str) -> str:

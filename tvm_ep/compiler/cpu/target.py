@@ -2,16 +2,31 @@
 
 import difflib
 import functools
-import json
-import shlex
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tvm_ep.compiler.tvm_import import import_tvm
 from tvm_ep.errors import OptionError
 from tvm_ep.runtime import cpu
+from tvm_ep.runtime.lock import forks_held_off
+from tvm_ep.runtime.target_text import EXAMPLES, TargetText, read_target
 
-_TRIPLES = {"x86_64": "x86_64-linux-gnu", "aarch64": "aarch64-linux-gnu"}
-_EXAMPLES = "such as 'haswell' or 'llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n1'"
+_BASELINE = {"x86_64": "x86-64", "aarch64": "generic"}  # the CPU whose code every other runs
+_REQUIRED = ("64bit", "64bit-mode", "cmov", "sse", "sse2", "x87", "fp-armv8", "neon")
+_X86_LEVELS: dict[str, set[str]] = {
+    "x86-64-v4": {"avx512f"},
+    "x86-64-v3": {"avx2"},
+    "x86-64-v2": {"sse4.2"},
+    "x86-64": set(),
+}
+_NO_INSTRUCTION = re.compile(
+    r"^(fast|faster|slow|false-deps|prefer|no|use|allow|tuning|idiv[lq]|lea|fuse|zc[mz]|disable"
+    r"|max|avoid|alu|aggressive|predictable)-|fusion$|dep-breaking$|^(ermsb|fsrm|CONTEXTIDREL2)$"
+    r"|^(neoverse|cortex-|apple-|ampere|a\d+$)"
+)
+"""LLVM's features that only say what is quick. To miss one costs a little speed, and no safety."""
 
 
 @dataclass(frozen=True)
@@ -59,129 +74,102 @@ class Target:
     def to_tvm(self, **more: Any) -> Any:
         import tvm
 
-        fields = {"kind": "llvm", "mtriple": _TRIPLES[self.architecture], "mcpu": self.name}
+        fields = {"kind": "llvm", "mtriple": f"{self.architecture}-linux-gnu", "mcpu": self.name}
         attributes = {"mattr": list(self.attributes)} if self.attributes else {}
         return tvm.target.Target({**fields, **attributes, **more})
 
 
 @functools.cache
 def resolve_target(text: str = "") -> Target:
-    """From "" or "host", a CPU's name, a JSON object, or "llvm -mcpu=... -mattr=..."."""
-    from tvm.target import codegen
+    """From any spelling of the `target` option."""
+    given = read_target(text)
+    import_tvm()
+    with forks_held_off():
+        architecture = _architecture(text, given)
+        _check_attributes(text, architecture, given.attributes)
+        if not given.name and architecture == cpu.host().architecture:
+            from tvm.target import codegen
 
-    fields = _parse(text.strip())
-    host = cpu.host()
-    attributes = fields.get("mattr", ())
-    attributes = tuple(attributes.split(",") if isinstance(attributes, str) else attributes)
-    name = str(fields.get("mcpu", ""))
-    architecture = _architecture(text, str(fields.get("mtriple", "")), name)
-    is_host = name in ("", "host", "native") and architecture == host.architecture
-    if is_host:
-        name = str(codegen.llvm_get_system_cpu())
-    name = name or "generic"
-    if name == "generic" and architecture == "x86_64":
-        name = "x86-64"
-    if name not in _cpus(architecture):
-        nearest = difflib.get_close_matches(name, [n for a in _TRIPLES for n in _cpus(a)], 1)
-        hint = f"did you mean '{nearest[0]}'?" if nearest else f"name one, {_EXAMPLES}"
-        raise OptionError(f"target '{text}': unknown CPU '{name}'; {hint}")
-    if is_host:  # a hypervisor may hide features that the CPU's name implies
-        hidden = _features(Target(architecture, name)) - host.features
-        attributes = (*(f"-{feature}" for feature in sorted(hidden)), *attributes)
-    for attribute in attributes:
-        if str(attribute)[:1] not in "+-" or str(attribute)[1:] not in cpu.FEATURES[architecture]:
-            raise OptionError(f"target '{text}': unknown mattr '{attribute}'; write it as '+avx2'")
-    return Target(architecture, name, attributes, _features(Target(architecture, name, attributes)))
+            return target_for(cpu.host(), str(codegen.llvm_get_system_cpu()), given.attributes)
+
+        name = _BASELINE[architecture] if given.name in ("", "generic") else given.name
+        if not _is_cpu(architecture, name):
+            nearest = difflib.get_close_matches(name, [n for a in _BASELINE for n in _cpus(a)], 1)
+            hint = f"did you mean '{nearest[0]}'?" if nearest else f"name one, {EXAMPLES}"
+            raise OptionError(f"target '{text}': unknown CPU '{name}'; {hint}")
+        return _restricted(architecture, name, given.attributes)
 
 
-def _parse(text: str) -> dict[str, Any]:
-    try:
-        if text.startswith("{"):
-            fields = dict(json.loads(text))
-        elif text.split()[:1] == ["llvm"]:
-            fields = dict(flag.lstrip("-").split("=", 1) for flag in shlex.split(text)[1:])
-        else:
-            fields = {"mcpu": text}
-    except ValueError as error:
-        raise OptionError(f"target '{text}' cannot be read; give a CPU, {_EXAMPLES}") from error
-    unknown = set(fields) - {"kind", "keys", "mcpu", "mtriple", "mattr", "num-cores"}
-    if unknown or fields.get("kind", "llvm") != "llvm":
-        raise OptionError(
-            f"target '{text}': only kind 'llvm' with mcpu, mtriple and mattr is known"
-        )
-    return fields
+def target_for(host: cpu.Cpu, llvm_name: str, attributes: tuple[str, ...] = ()) -> Target:
+    """Code that uses all that a CPU reports, and no more. LLVM's name only guides scheduling.
+
+    A hypervisor may hide features that the name implies, or show a model older than its features.
+    """
+    architecture = host.architecture
+    name = llvm_name if _is_cpu(architecture, llvm_name) else _BASELINE[architecture]
+    if architecture == "x86_64":
+        level = next(level for level in _X86_LEVELS if _X86_LEVELS[level] <= host.features)
+        implied = _llvm_features(architecture, name)
+        if name == "generic" or not _X86_LEVELS[level] <= implied:
+            name = level
+    reported = [f"+{feature}" for feature in sorted(host.features)]
+    lacking = _llvm_features(architecture, name, reported) & cpu.FEATURES[architecture].keys()
+    masks = [f"-{feature}" for feature in sorted(lacking - host.features)]
+    return _restricted(architecture, name, (*reported, *masks, *attributes))
 
 
-def _architecture(text: str, triple: str, name: str) -> str:
-    host = cpu.host().architecture
-    if triple:
-        architecture = triple.split("-")[0]
-    else:
-        owners = [each for each in _TRIPLES if name in _cpus(each)]
-        architecture = owners[0] if owners and host not in owners else host
-    if architecture not in _TRIPLES:
+def _restricted(architecture: str, name: str, attributes: tuple[str, ...]) -> Target:
+    """Without the instructions that we could not check a CPU for before it runs the code."""
+    known = cpu.FEATURES[architecture].keys()
+    everywhere = _llvm_features(architecture, _BASELINE[architecture])
+    others = _llvm_features(architecture, name, attributes) - everywhere - known
+    attributes += tuple(f"-{each}" for each in sorted(others) if not _NO_INSTRUCTION.search(each))
+    features = frozenset(_llvm_features(architecture, name, attributes) & known)
+    return Target(architecture, name, attributes, features)
+
+
+def _architecture(text: str, given: TargetText) -> str:
+    architecture = given.architecture or cpu.host().architecture
+    if given.name and not given.architecture and not _is_cpu(architecture, given.name):
+        architecture = next((each for each in _BASELINE if _is_cpu(each, given.name)), architecture)
+    if architecture not in _BASELINE:
         raise OptionError(f"target '{text}': only x86_64 and aarch64 work, not {architecture}")
     return architecture
 
 
-@functools.cache
-def _cpus(architecture: str) -> frozenset[str]:
+def _check_attributes(text: str, architecture: str, attributes: Sequence[str]) -> None:
+    for attribute in attributes:
+        sign, feature = attribute[:1], attribute[1:]
+        is_known = feature in cpu.FEATURES[architecture] or any(
+            feature in _llvm_features(architecture, name) for name in _cpus(architecture)
+        )
+        if sign not in ("+", "-") or not is_known:
+            raise OptionError(f"target '{text}': unknown mattr '{attribute}'; write it as '+avx2'")
+        if sign == "-" and feature in _REQUIRED:
+            raise OptionError(f"target '{text}': no code can be made without {feature}")
+
+
+def _is_cpu(architecture: str, name: str) -> bool:
+    """LLVM lists only some of the names that it takes: not apple-m1, for one."""
     from tvm.target import codegen
 
-    any_cpu = Target(architecture, "x86-64" if architecture == "x86_64" else "generic")
-    names = frozenset(map(str, codegen.llvm_get_cpu_archlist(any_cpu.to_tvm())))
-    if architecture != "x86_64":
-        return names
-    # LLVM aborts the process when asked for 64-bit code on a 32-bit CPU.
-    return names - _32_BIT_CPUS | {"x86-64"}
+    if architecture not in _BASELINE or not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+        return False
+    if not codegen.llvm_is_valid_cpu(name, f"{architecture}-linux-gnu"):
+        return False
+    # LLVM aborts the process when asked for 64-bit code on a 32-bit CPU, so ask in 32-bit mode.
+    return architecture != "x86_64" or "64bit" in _llvm_features("i686", name)
 
 
-_32_BIT_CPUS = frozenset(
-    [
-        "athlon",
-        "athlon-4",
-        "athlon-mp",
-        "athlon-tbird",
-        "athlon-xp",
-        "c3",
-        "c3-2",
-        "geode",
-        "i386",
-        "i486",
-        "i586",
-        "i686",
-        "k6",
-        "k6-2",
-        "k6-3",
-        "lakemont",
-        "pentium",
-        "pentium-m",
-        "pentium-mmx",
-        "pentium2",
-        "pentium3",
-        "pentium3m",
-        "pentium4",
-        "pentium4m",
-        "pentiumpro",
-        "pentium_4",
-        "pentium_4_sse3",
-        "pentium_ii",
-        "pentium_iii",
-        "pentium_iii_no_xmm_regs",
-        "pentium_m",
-        "pentium_mmx",
-        "pentium_pro",
-        "prescott",
-        "winchip-c6",
-        "winchip2",
-        "yonah",
-    ]
-)
-
-
-def _features(target: Target) -> frozenset[str]:
+def _cpus(architecture: str) -> list[str]:
     from tvm.target import codegen
 
-    described = target.to_tvm()
-    known = cpu.FEATURES[target.architecture]
-    return frozenset(name for name in known if codegen.llvm_cpu_has_features(name, described))
+    names = codegen.llvm_get_cpu_archlist(Target(architecture, _BASELINE[architecture]).to_tvm())
+    return [name for name in map(str, names) if _is_cpu(architecture, name)]
+
+
+def _llvm_features(architecture: str, name: str, attributes: Sequence[str] = ()) -> set[str]:
+    from tvm.target import codegen
+
+    described = Target(architecture, name, tuple(attributes)).to_tvm()
+    return set(map(str, codegen.llvm_get_cpu_features(described)))

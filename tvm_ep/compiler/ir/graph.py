@@ -7,7 +7,6 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +17,7 @@ from tvm_ep.compiler.ir.expr import Expr, accumulator, node
 from tvm_ep.compiler.ir.sizes import Shape, Size, product, ravel
 from tvm_ep.compiler.ir.term import parts, rewrite, walk
 from tvm_ep.compiler.settings import Settings
+from tvm_ep.runtime.lock import computed_once
 from tvm_ep.runtime.program import Fault
 from tvm_ep.runtime.recipe import Array, Recipe
 
@@ -48,7 +48,7 @@ class Tensor:
     def rank(self) -> int:
         return len(self.shape)
 
-    @cached_property
+    @computed_once
     def size(self) -> Size:
         return product(self.shape)
 
@@ -125,11 +125,11 @@ class Step:
     # Of a step that only rearranges a tensor: where the element at an index of that tensor lands.
     inverse: Callable[[Sequence[Size]], Shape] | None = None
 
-    @cached_property
+    @computed_once
     def writes(self) -> tuple[Tensor, ...]:
         return tuple(store.args[0] for store in self.computation.stores)
 
-    @cached_property
+    @computed_once
     def reads(self) -> tuple[Tensor, ...]:
         used = [load.args[0] for load in loads(self.computation)] + [
             flag for flag, _ in self.branch

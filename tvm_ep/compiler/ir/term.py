@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -13,7 +12,6 @@ T = TypeVar("T")
 
 _serials = itertools.count()
 _known: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
-_interning = threading.RLock()
 
 
 class Term:
@@ -32,10 +30,9 @@ class Term:
 
 
 def interned(key: Hashable, make: Callable[[], T]) -> T:
-    with _interning:
-        term = _known.get(key)
-        if term is None:
-            term = _known[key] = make()
+    term = _known.get(key)
+    if term is None:
+        term = _known.setdefault(key, make())
     return term
 
 

@@ -17,6 +17,7 @@ from tvm_ep.compiler.ir.assumptions import UnsupportedError
 from tvm_ep.compiler.ir.expr import Expr
 from tvm_ep.compiler.ir.graph import Tensor
 from tvm_ep.compiler.ir.tensors import as_half, cast, pointwise
+from tvm_ep.runtime.lock import computed_once
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,7 +31,7 @@ class Operator:
     widens: bool  # float16 is computed in float32
     is_trivial: bool
 
-    @functools.cached_property
+    @computed_once
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.function).parameters
 
