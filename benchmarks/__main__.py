@@ -8,6 +8,7 @@ from benchmarks import (
     report,
     scaling,
     startup,
+    sweep,
     table,
     tuning,
 )
@@ -17,6 +18,7 @@ app.command("table")(table.main)
 app.command("report")(report.main)
 app.command()(agreement.agreement)
 app.command()(agreement.twins)
+app.command("sweep")(sweep.main)
 app.command("profile")(profile.main)
 app.command("conformance")(conformance.main)
 app.command("cases")(cases.main)

@@ -29,9 +29,9 @@ class Draft:
         return self.rng.standard_normal(shape, np.float32)
 
     def input(self, value: np.ndarray, name: str = "", free: Collection[int] = ()) -> str:
-        """The axes in `free` get a name in place of their size. Equal sizes share one."""
+        """The axes in `free` get a name in place of their size."""
         name = name or f"x{len(self.feeds)}"
-        shape = [f"n{size}" if axis in free else size for axis, size in enumerate(value.shape)]
+        shape = [f"n{i}_{n}" if i in free else n for i, n in enumerate(value.shape)]
         kind = helper.np_dtype_to_tensor_dtype(value.dtype)
         self.graph.input.append(helper.make_tensor_value_info(name, kind, shape))
         self.feeds[name] = value
