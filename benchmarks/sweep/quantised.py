@@ -7,7 +7,6 @@ from pathlib import Path
 
 import onnx
 from onnxruntime import quantization
-from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 from benchmarks.sweep import products
 from benchmarks.sweep.drawing import Drawing, family, require
@@ -58,6 +57,8 @@ def dynamic_int8(d: Drawing) -> onnx.ModelProto:
 
 @family(2, dtypes=["float32"])
 def four_bit(d: Drawing) -> onnx.ModelProto:
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
     logging.disable(logging.WARNING)
     quantiser = MatMulNBitsQuantizer(
         _float_case(d, products.perceptron),
