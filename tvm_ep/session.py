@@ -116,6 +116,8 @@ def create(
             if link.option_error:
                 raise OptionError(link.option_error) from None
             raise
+    if link.provider:
+        link.provider.pack_weights()
     return link.provider
 
 

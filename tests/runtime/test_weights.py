@@ -1,9 +1,12 @@
 import numpy as np
+import pytest
 
 from tests.support import random
+from tvm_ep.errors import TvmEpError
 from tvm_ep.runtime.program import ALIGNMENT
 from tvm_ep.runtime.recipe import Recipe
-from tvm_ep.runtime.weights import Weight, pack, settle
+from tvm_ep.runtime.weight_files import find_in_file
+from tvm_ep.runtime.weights import Weight, pack, set_aside, settle
 
 
 def source(name, shape):
@@ -59,3 +62,50 @@ def test_a_freed_weight_leaves_its_neighbours_intact():
     del settled["b"]
     for name, weight in settled.items():
         np.testing.assert_array_equal(weight.array, arrays[name])
+
+
+def test_an_original_that_no_kernel_reads_is_kept_in_a_file_without_a_name(tmp_path):
+    original = random(100, 100)
+    recipes = [doubled(source("w", (100, 100)))]
+    borrowed = original.copy()
+    settled = settle({"w": Weight.of("w", borrowed)}, recipes, [tmp_path / "absent", tmp_path])
+    borrowed[...] = np.nan
+    assert settled["w"].file and not list(tmp_path.iterdir())
+    packed, later = pack([*recipes, transposed(source("w", (100, 100)))], settled, {})
+    np.testing.assert_array_equal(packed, 2 * original)
+    np.testing.assert_array_equal(later, original.T)
+
+
+def test_without_a_folder_that_can_take_it_a_weight_stays_in_memory(tmp_path):
+    original = random(100, 100)
+    settled = settle({"w": Weight.of("w", original)}, [], [tmp_path / "absent"])
+    assert not settled["w"].file and not np.shares_memory(settled["w"].array, original)
+    np.testing.assert_array_equal(settled["w"].array, original)
+
+
+def test_weights_that_are_set_aside_are_packed_from_their_files(tmp_path):
+    arrays = {"large": random(100, 100), "small": random(3, 5)}
+    recipes = [transposed(source(name, array.shape)) for name, array in arrays.items()]
+    aside = set_aside({k: Weight.of(k, array) for k, array in arrays.items()}, recipes, [tmp_path])
+    assert [bool(weight.file) for weight in aside.values()] == [True, False]
+    settled = settle(aside, recipes, [tmp_path])
+    assert not any(weight.file for weight in settled.values())
+    for packed, array in zip(pack(recipes, settled, {}), arrays.values(), strict=True):
+        np.testing.assert_array_equal(packed, array.T)
+
+
+def test_a_file_that_does_not_hold_the_array_is_not_used(tmp_path):
+    array, path = random(100), tmp_path / "data"
+    path.write_bytes(bytes(8) + array.tobytes())
+    np.testing.assert_array_equal(find_in_file(array, path, 8).array, array)
+    assert [find_in_file(array, path, offset) for offset in (4, 7, 12, -4)] == [None] * 4
+    assert find_in_file(array, tmp_path / "absent", 8) is None
+
+
+def test_external_data_that_was_written_over_is_an_error_and_not_other_weights(tmp_path):
+    array, path = random(100, 100), tmp_path / "data"
+    path.write_bytes(array.tobytes())
+    settled = settle({"w": Weight.of("w", array, find_in_file(array, path, 0))}, [])
+    path.write_bytes(b"")
+    with pytest.raises(TvmEpError, match="data changed after the session was created"):
+        pack([transposed(source("w", (100, 100)))], settled, {})

@@ -33,6 +33,7 @@ class Builder:
         self._options = options
         self._for_export = for_export
         self._cache = Cache(options.cache_dir)
+        self.scratch_folders = self._cache.scratch_folders
 
     def claims(
         self, model: onnx.ModelProto, obstacles: Mapping[int, str], *, is_model: bool, greedy: bool

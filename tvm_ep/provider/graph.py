@@ -32,7 +32,7 @@ class OrtGraph:
 
     model: onnx.ModelProto
     nodes: Sequence[Handle]
-    weights: dict[str, Handle]  # ORT's values
+    weights: dict[str, Handle]  # ORT's value infos
     overridden: frozenset[str]  # weights and inputs that were given to add_initializer
     obstacles: dict[int, str]  # why the node at an index cannot be ours, whatever it computes
 
@@ -166,7 +166,7 @@ class _Reader:
             if self._is_overridden(name):
                 overridden.add(name)
             if not self._shapes_code(tensor):
-                weights[name] = value
+                weights[name] = info
             elif name in overridden:  # its value shows only in a run
                 graph.input.append(
                     onnx.helper.make_tensor_value_info(name, tensor.data_type, list(tensor.dims))

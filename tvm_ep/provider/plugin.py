@@ -40,6 +40,7 @@ class Link:
     """Joins a session to its provider, which ORT creates out of the session's sight."""
 
     threads: int = 0  # ORT does not tell a provider the size of its pool
+    packs_later: bool = False  # whether the session will call `Provider.pack_weights`
     provider: Provider | None = None
     option_error: str | None = None
 
@@ -47,7 +48,7 @@ class Link:
 @contextlib.contextmanager
 def linking(threads: int) -> Iterator[Link]:
     """For the session that this thread creates in the block."""
-    _this_thread.link = link = Link(threads)
+    _this_thread.link = link = Link(threads, packs_later=True)
     try:
         yield link
     finally:
@@ -88,7 +89,9 @@ def _create_provider(name: str, session_options: Handle, native: Handle) -> Call
     """Returns what the shim calls from then on. It gives a status, which is 0 on success."""
     link: Link = getattr(_this_thread, "link", None) or Link()
     try:
-        provider = Provider(name, SessionConfig(session_options), native, link.threads)
+        provider = Provider(
+            name, SessionConfig(session_options), native, link.threads, link.packs_later
+        )
     except Exception as error:  # ORT would ignore it now, so it answers the next call
         failure = _explain(error, link)
         return lambda *call: api.status(*failure)

@@ -1,8 +1,10 @@
 """One session's provider: what it tells ORT when offered a graph, and when asked to compile."""
 
 import ctypes
+import dataclasses
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from tvm_ep.build.builder import Builder
 from tvm_ep.build.claims import Claims, fix_input_shapes, warn_about_exclusions
@@ -17,8 +19,8 @@ from tvm_ep.provider.ort_api import Handle
 from tvm_ep.provider.partition import Compiled, FusedNode, Host, LoadedProgram, Partition
 from tvm_ep.provider.session_config import SessionConfig
 from tvm_ep.report import Report
-from tvm_ep.runtime import tuning_log
-from tvm_ep.runtime.weights import Weight, settle
+from tvm_ep.runtime import store, tuning_log
+from tvm_ep.runtime.weights import set_aside, settle
 
 _LEFT_AT_EXPORT = "it was left to the CPU when the context model was made"
 
@@ -28,8 +30,13 @@ class _FusionOptions(ctypes.Structure):
 
 
 class Provider:
-    def __init__(self, name: str, config: SessionConfig, native: Handle, threads: int) -> None:
-        """`threads` is the size of the session's pool, or 0 if that is not known."""
+    def __init__(
+        self, name: str, config: SessionConfig, native: Handle, threads: int, packs_later: bool
+    ) -> None:
+        """`threads` is the size of the session's pool, or 0 if that is not known.
+
+        `packs_later` promises a call of `pack_weights` once ORT has created the session.
+        """
         given = config.provider_options(name)
         self._options = options = Options.parse(given)
         warn_about_retired(given)
@@ -45,12 +52,25 @@ class Provider:
         self._host = Host(native, self._builder, tasks, options.set_output_zero_copy)
         self._placement = placement.Placement()
         self.partitions: list[Partition] = []
+        self._packs_later = packs_later and not self._writer
+        self._unpacked: list[Partition] = []
         # ORT compiles what we claimed in a graph before it offers the next one.
         self._claims = Claims((), (), b"")
         self._is_main_graph = False
 
     def report(self) -> Report:
         return placement.report(self._placement, self.partitions, self._builder)
+
+    def pack_weights(self) -> None:
+        """ORT has freed its copy of the weights by now, so the two are never in memory together."""
+        if self._unpacked:
+            store.return_free_memory()
+        while self._unpacked:
+            partition = self._unpacked.pop()
+            first, folders = partition.compiled, self._builder.scratch_folders()
+            weights = settle(first.weights, first.entry.weights, folders)
+            partition.compiled = dataclasses.replace(first, weights=weights)
+            partition.prepare()
 
     def get_capability(self, handle: Handle, support: Handle) -> None:
         parent = api.get("Graph_GetParentNode", handle)
@@ -88,18 +108,20 @@ class Provider:
             for handle, node in zip(graphs, fused_handles, strict=True)
         ]
         model_path = api.text("Graph_GetModelPath", graphs[0])
-        if context_reader.is_ours(parts[0].model.graph.node[0]):
+        if is_context := context_reader.is_ours(parts[0].model.graph.node[0]):
             reader = context_reader.ContextReader(model_path, self._config, self._options)
             nodes = [part.nodes[0] for part in parts]
             compiled = reader.load(nodes, fused, self._builder, self._settings)
         else:
-            compiled = self._compile(parts, fused)
+            compiled = self._compile(parts, fused, Path(model_path).parent)
 
         partitions = [
             Partition(len(self.partitions) + index, compiled[index], fused[index], self._host)
             for index in range(count)
         ]
-        if not self._writer:
+        if self._packs_later and not is_context:
+            self._unpacked += partitions
+        elif not self._writer:
             for partition in partitions:
                 partition.prepare()
         else:
@@ -171,7 +193,7 @@ class Provider:
         return all(offer.overridden.isdisjoint(operands(node)) for node in nodes)
 
     def _compile(
-        self, parts: Sequence[graph.OrtGraph], fused: Sequence[FusedNode]
+        self, parts: Sequence[graph.OrtGraph], fused: Sequence[FusedNode], model_folder: Path
     ) -> list[Compiled]:
         for part in parts:
             self._claims.describe_boundary(part.model.graph)
@@ -183,13 +205,13 @@ class Provider:
             stays_with_ort = part.overridden if self._freezes else node.inputs
             late = tuple(name for name in part.weights if name in stays_with_ort)
             borrowed = {
-                name: Weight.of(name, values.view(value))
-                for name, value in part.weights.items()
+                name: values.borrow_weight(name, info, model_folder)
+                for name, info in part.weights.items()
                 if name not in late
             }
-            compiled.append(
-                Compiled(part.model, settle(borrowed, entry.weights), late, code, entry)
-            )
+            keep = set_aside if self._packs_later else settle
+            weights = keep(borrowed, entry.weights, self._builder.scratch_folders())
+            compiled.append(Compiled(part.model, weights, late, code, entry))
         return compiled
 
     def _check_tuning_log(self) -> None:

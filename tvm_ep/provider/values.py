@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import os
 from ctypes import byref, c_bool, c_char_p, c_int, c_int64, c_size_t
 from enum import IntEnum
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,6 +14,8 @@ from onnx import AttributeProto, TensorProto
 from tvm_ep.provider import ort_api as api
 from tvm_ep.provider.ort_api import Handle
 from tvm_ep.runtime.recipe import Array
+from tvm_ep.runtime.weight_files import find_in_file
+from tvm_ep.runtime.weights import Weight
 
 _TENSOR = 1  # of ORT's ONNXType
 
@@ -94,6 +98,21 @@ def view(value: Handle) -> Array:
         tensor.raw_data = data.tobytes()
         return onnx.numpy_helper.to_array(tensor)
     return data.view(dtype).reshape(tensor.dims)
+
+
+def borrow_weight(name: str, info: Handle, model_folder: Path) -> Weight:
+    """A view of ORT's memory, or our own mapping of the external data that it comes from."""
+    value = api.get("ValueInfo_GetInitializerValue", info)
+    array = view(value)
+    external = api.get("ValueInfo_GetExternalInitializerInfo", info)
+    if not external:
+        return Weight.of(name, array)
+    path = os.fsdecode(api.function("ExternalInitializerInfo_GetFilePath", 1, c_char_p)(external))
+    offset = api.function("ExternalInitializerInfo_GetFileOffset", 1, c_int64)(external)
+    api.release("ExternalInitializerInfo", external)
+    if array.nbytes != raw_data(value).nbytes:  # it had to be unpacked
+        return Weight.of(name, array)
+    return Weight.of(name, array, find_in_file(array, model_folder / path, offset))
 
 
 def attribute_handles(node: Handle) -> dict[str, Handle]:

@@ -74,6 +74,7 @@ def _magnitude(recipe: Recipe, array: Array) -> Array:
 _MAKE: dict[str, Callable[..., Array]] = {
     "literal": lambda recipe: np.array(recipe.argument, recipe.dtype).reshape(recipe.shape),
     "reshape": lambda recipe, array: array.reshape(recipe.shape),
+    "rarely_read": lambda recipe, array: array,  # so it may stay in a file
     "transpose": lambda recipe, array: array.transpose(recipe.argument),
     "pad": _pad,  # with zeros, at the end of each axis
     "transform": _transform,  # by a matrix, along the first axis
@@ -92,6 +93,7 @@ _MAKE: dict[str, Callable[..., Array]] = {
 
 _UNDO: dict[str, Callable[[Recipe, Any], Array]] = {
     "reshape": lambda recipe, made: made.reshape(recipe.operands[0].shape),
+    "rarely_read": lambda recipe, made: made,
     "transpose": lambda recipe, made: made.transpose(np.argsort(recipe.argument)),
     "pad": lambda recipe, made: made[_corner(recipe.operands[0].shape)],
 }

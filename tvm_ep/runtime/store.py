@@ -1,6 +1,7 @@
 """The process's packed weights. Equal ones are held once, for as long as some session uses them."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import weakref
@@ -26,17 +27,35 @@ class Request:
     shape: tuple[int, ...]
     dtype: str
     make: Callable[[], Array]
+    when_copied: Callable[[], None] = lambda: None  # what `make` read is no longer needed
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        return nbytes(self.shape, self.dtype)
+
+
+def nbytes(shape: tuple[int, ...], dtype: str) -> int:
+    return math.prod(shape) * np.dtype(dtype).itemsize
+
+
+def has(key: str) -> bool:
+    return key in _arrays
 
 
 def fetch(requests: Iterable[Request]) -> list[Array]:
     """Dense, aligned arrays, which are shared and must never be written."""
     requests = list(requests)
     slab = _Slab(sum(request.nbytes + ALIGNMENT for request in requests))
-    return [_fetch(request, slab) for request in requests]
+    # The largest need the most room to work in, so they are made while the others take none.
+    largest_first = sorted(requests, key=lambda request: -request.nbytes)
+    arrays = {request.key: _fetch(request, slab) for request in largest_first}
+    return [arrays[request.key] for request in requests]
+
+
+def return_free_memory() -> None:
+    """malloc keeps what was freed in small pieces, as most of ORT's copy of the weights is."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def share(key: str, array: Array) -> Array:
@@ -49,6 +68,7 @@ def _fetch(request: Request, slab: "_Slab") -> Array:
         return array
     made = slab.peek(request.shape, request.dtype)
     made[...] = request.make()
+    request.when_copied()
     # Different weights and recipes can still give equal arrays, as a tied weight's do.
     array = share(digest(repr((request.shape, request.dtype)), made), made)
     if array is made:

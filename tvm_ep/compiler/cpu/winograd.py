@@ -56,6 +56,8 @@ _MOST_PRODUCTS = 36  # in a tile; more would round too much
 _COST_OF_A_TRANSFORM = 16  # for each point and channel
 _COST_OF_A_WEIGHT = 12  # of fetching it, while the multiply-adds go on
 _WORTHWHILE = 0.9
+_MOST_GROWTH = 2.5  # of a large weight's memory, by being transformed
+_LARGE_WEIGHT = 1 << 18  # elements
 
 
 @dataclass(frozen=True)
@@ -233,6 +235,9 @@ def best_transforms(
         if not transforms:
             weights = math.prod(each.taps for each in windows) * filters * channels
             return _WORTHWHILE * weights * max(math.prod(extents), _COST_OF_A_WEIGHT)
+        growth = math.prod(t.size / t.taps for t in transforms)
+        if growth > _MOST_GROWTH and math.prod(w.static_shape) > _LARGE_WEIGHT:
+            return math.inf
         tiles = math.prod(-(-n // t.outputs) for n, t in zip(extents, transforms, strict=True))
         each = filters * channels * max(tiles, _COST_OF_A_WEIGHT)
         each += tiles * (filters + channels) * _COST_OF_A_TRANSFORM
@@ -268,11 +273,15 @@ def convolve(
     at = sources(windows, origins, unravel(point, outer))
     by_tap = in_row_major(transpose(w, (*range(2, w.rank), 1, 0)))
 
+    assert by_tap.recipe is not None
+    rarely_read = Recipe("rarely_read", by_tap.static_shape, by_tap.dtype, (by_tap.recipe,))
+    spare = in_row_major(weight(rarely_read))
+
     def term(tap: Size, c: Size) -> Expr:
         taps = unravel(tap, kernel)
         source = sources(windows, outputs, taps)
         pixel = guarded(inside(source, x.shape[2:]), x[(image, group * channels + c, *source)], 0)
-        return pixel * by_tap[(*taps, c, own_filter)]
+        return pixel * spare[(*taps, c, own_filter)]
 
     y = Tensor((x.shape[0], w.shape[0], *(each.outputs for each in windows)), x.dtype)
     current().add(
