@@ -159,3 +159,19 @@ def check_node(op_type, *arguments, exact=False, tolerance=None, options=None, *
     """`check` for a `node_model`. `options` go to `check`, and other keywords to `node_model`."""
     model, feeds = node_model(op_type, *arguments, **node)
     return check(model, feeds, exact=exact, tolerance=tolerance, **(options or {}))
+
+
+def run_in_place(session, feeds, **pairs):
+    """All outputs by name, with each keyword's output bound to the memory of that feed."""
+    binding = session.io_binding()
+    values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(x) for name, x in feeds.items()}
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    names = [output.name for output in session.get_outputs()]
+    for name in names:
+        if name in pairs:
+            binding.bind_ortvalue_output(name, values[pairs[name]])
+        else:
+            binding.bind_output(name)
+    session.run_with_iobinding(binding)
+    return dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))

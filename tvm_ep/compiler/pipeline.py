@@ -10,8 +10,9 @@ from tvm_ep.compiler.cpu.backend import CpuBackend
 from tvm_ep.compiler.dump import dump
 from tvm_ep.compiler.frontend.lowering import lower_partition
 from tvm_ep.compiler.ir.graph import Graph
-from tvm_ep.compiler.passes.attention import fuse_attention
+from tvm_ep.compiler.passes.attention import fuse_attention, share_key_heads
 from tvm_ep.compiler.passes.epilogues import fuse_epilogues
+from tvm_ep.compiler.passes.in_place import update_in_place
 from tvm_ep.compiler.passes.inline import inline
 from tvm_ep.compiler.passes.layout import lay_out
 from tvm_ep.compiler.passes.prune import prune
@@ -32,11 +33,13 @@ def passes_for(backend: Backend) -> tuple[Callable[[Graph], None], ...]:
         prune,
         fuse_epilogues,
         fuse_attention,
+        share_key_heads,
         backend.schedule,
         prune,  # weights are now packed at load
         lay_out,
         prune,  # views are now read through
         inline,
+        update_in_place,
         backend.build,
     )
 

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Knobs, describe
+from tvm_ep.compiler.cpu.attention_masks import UNDERFLOW, hidden_tail, may_hide_keys
+from tvm_ep.compiler.cpu.attention_products import Matrix, Panels, Rows, multiply_unpacked
 from tvm_ep.compiler.cpu.kernel import TiledKernel
 from tvm_ep.compiler.cpu.microkernel import Tile, point_at_rows
 from tvm_ep.compiler.cpu.pieces import finish
 from tvm_ep.compiler.cpu.softmax import COST_OF_A_SCORE, exponentiate, store_scores
 from tvm_ep.compiler.cpu.target import Target
-from tvm_ep.compiler.cpu.transposing import can_transpose, transpose_strip
 from tvm_ep.compiler.ir.attention import Attention
-from tvm_ep.compiler.ir.axes import is_dense_along
 from tvm_ep.compiler.ir.expr import (
+    FALSE,
     TRUE,
     Expr,
-    Pointer,
     accumulator,
     address_of,
     apply,
@@ -29,17 +28,30 @@ from tvm_ep.compiler.ir.expr import (
     const,
     fill,
     guarded,
+    larger,
     lift,
+    reduce,
     where,
 )
-from tvm_ep.compiler.ir.sizes import Axis, Size, ceildiv, minimum, round_up
-from tvm_ep.compiler.ir.term import substitute
+from tvm_ep.compiler.ir.sizes import (
+    Axis,
+    Size,
+    axes_of,
+    ceildiv,
+    maximum,
+    minimum,
+    round_up,
+    terms_of,
+)
+from tvm_ep.compiler.ir.term import substitute, walk
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
 _QUERY_BLOCK = 24
-_COST_OF_PACKING = 16  # in queries
+_FEW_QUERIES = 12  # up to here, packing the keys and values costs more than it saves
+_COST_OF_READING = 8  # the keys and values, in queries
+_LARGEST_GROUP = 8  # of queries whose sums are in registers together
 
 
 @dataclass(frozen=True)
@@ -47,112 +59,226 @@ class BlockedAttention(Attention, TiledKernel):
     key_tile: Tile | None = None
     value_tile: Tile | None = None
     query_block: int = 0
+    group: int = 1  # the number of queries is a multiple of it
 
     @property
     def work(self) -> Size:
-        scores = self.head.extent * (self.query.extent + _COST_OF_PACKING) * self.key.extent
+        keys = self.key.extent if self.usual_keys is None else self.usual_keys
+        scores = self.head.extent * (self.query.extent + _COST_OF_READING) * keys
         return scores * (self.depth.extent + self.feature.extent + COST_OF_A_SCORE)
 
     @property
     def workload(self) -> str:
         extents = {"queries": self.query, "keys": self.key, "k": self.depth, "v": self.feature}
-        return describe("attention", self.keys.dtype, **extents)
+        return describe("attention", self.score.dtype, **extents)
 
     def scheduled(self, target: Target, knobs: Knobs) -> BlockedAttention:
-        dtype = self.keys.dtype
+        dtype, factor = self.score.dtype, math.gcd(*terms_of(self.query.extent).values())
         return dataclasses.replace(
             self,
             key_tile=Tile.choose(target, dtype, self.key.extent, knobs.get("vectors")),
             value_tile=Tile.choose(target, dtype, self.feature.extent),
             query_block=knobs.get("query_block", _QUERY_BLOCK),
+            group=max(n for n in range(1, _LARGEST_GROUP + 1) if factor % n == 0),
         )
 
     def emit(self, code: CodeWriter) -> None:
-        key_tile, value_tile, dtype = self.key_tile, self.value_tile, self.keys.dtype
-        assert key_tile is not None
-        assert value_tile is not None
-        block, length, depth = self.query_block, self.key.extent, self.depth.extent
-        padded = round_up(length, key_tile.width)
-        features = round_up(self.feature.extent, value_tile.width)
-        pitch = padded + code.wide + code.lanes  # so that the rows do not share cache sets
-        keys, values = code.scratch(dtype, padded * depth), code.scratch(dtype, length * features)
-        scores, sums = code.scratch(dtype, block * pitch), code.scratch(dtype, block * features)
-        peaks, scales = code.scratch(dtype, block), code.scratch(dtype, block)
-        query_rows, score_rows = code.scratch("int64", block), code.scratch("int64", block)
-        point_at_rows(code, score_rows, scores, pitch, block)
-        blocks = ceildiv(self.query.extent, block)
+        blocks = ceildiv(self.query.extent, self.query_block)
         with code.shared([self.head.extent], blocks) as ((head,), start, count):
-            here = {self.head: head}
-            _pack(code, key_tile, keys, substitute(self.keys, here), self.depth, self.key)
-            _pack(code, value_tile, values, substitute(self.values, here), self.key, self.feature)
-            with code.loop(count, start) as number:
-                first = number * block
-                rows = code.index(minimum(block, self.query.extent - first))
-                with code.loop(rows) as i:
-                    at = here | {self.query: first + i, self.depth: 0}
-                    code.store(
-                        query_rows[i], lift(substitute(address_of(self.queries.element), at))
-                    )
-                key_tile.multiply_panels(code, query_rows, rows, depth, keys, length, scores, pitch)
-                # In two loops, so that one row's chain of latencies overlaps the next one's.
-                with code.loop(rows) as i:
-                    at = here | {self.query: first + i}
-                    code.store(peaks[i], self._score(code, scores + i * pitch, at))
-                with code.loop(rows) as i:
-                    at = here | {self.query: first + i}
-                    code.store(scales[i], self._weigh(code, scores + i * pitch, peaks[i], at))
-                value_tile.multiply_panels(
-                    code, score_rows, rows, length, values, self.feature.extent, sums, features
+            writer = _HeadWriter(code, substitute(self, {self.head: head}))
+            writer.prepare(start * self.query_block, count * self.query_block)
+            with code.loop(count, start) as block:
+                writer.attend(block * self.query_block)
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Some queries, and the range of keys that holds all that they see."""
+
+    first_query: Size
+    rows: Size
+    first_key: Size
+    keys: Size
+
+
+class _HeadWriter:
+    """Writes the code for some of the queries of one head."""
+
+    def __init__(self, code: CodeWriter, step: BlockedAttention) -> None:
+        assert step.key_tile is not None
+        assert step.value_tile is not None
+        self.code, self.step, self.dtype = code, step, step.score.dtype
+        self.keys = Matrix(step.keys, step.depth, step.key)
+        self.values = Matrix(step.values, step.key, step.feature)
+        block, length = step.query_block, step.key.extent
+        few = min(_FEW_QUERIES, block)
+        self.is_packed = below(few, step.query.extent)
+        packed = length * minimum(maximum(step.query.extent - few, 0), 1)
+        self.key_panels = Panels.declare(code, step.key_tile, step.depth.extent, packed)
+        self.value_panels = Panels.declare(code, step.value_tile, packed, step.feature.extent)
+        self.first_packed: Size = 0
+        # With a little more, so that the rows do not share cache sets.
+        self.pitch = round_up(length, step.key_tile.width) + code.wide + code.lanes
+        self.features = round_up(step.feature.extent, step.value_tile.width)
+        self.scores = code.scratch(self.dtype, block * self.pitch)
+        self.sums = code.scratch(self.dtype, block * self.features)
+        self.peaks, self.scales = code.scratch(self.dtype, block), code.scratch(self.dtype, block)
+        self.query_rows, self.score_rows = (code.scratch("int64", block) for _ in range(2))
+        self.finds_mask = self.is_packed is not FALSE and may_hide_keys(step)
+        self.largest_key = code.variable(const(math.inf, self.dtype))
+
+    def _block(self, first_query: Size, most_rows: Size) -> _Block:
+        code, step = self.code, self.step
+        rows = code.index(minimum(most_rows, step.query.extent - first_query))
+
+        def extreme(kind: str, limit: Size) -> Size:
+            if step.query not in axes_of(limit):
+                return code.index(limit)
+            return code.integer(
+                reduce(
+                    kind, [rows], lambda i: lift(substitute(limit, {step.query: first_query + i}))
                 )
-                with code.loop(rows) as i:
-                    for j in code.vectors(self.feature.extent):
-                        at = here | {self.query: first + i, self.feature: j}
-                        finish(code, self, at, sums[i * features + j] * scales[i])
+            )
 
-    def _score(self, code: CodeWriter, row: Pointer, at: Mapping[Axis, Size]) -> Expr:
-        """Turns a row of products into scores. Returns the largest."""
+        width = self.key_panels.tile.width
+        first = code.index(extreme("min", step.first_key) // width * width)
+        keys = code.index(maximum(extreme("max", step.end_key) - first, 0))
+        return _Block(first_query, rows, first, keys)
 
-        def score(j: Size) -> Expr:
-            return fill(substitute(by_reciprocals(self.score), {**at, self.key: j}), row[j])
-
-        return store_scores(code, row, self.key.extent, score)
-
-    def _weigh(self, code: CodeWriter, row: Pointer, peak: Expr, at: Mapping[Axis, Size]) -> Expr:
-        """Turns a row of scores into weights. Returns the factor that they still lack."""
-        length, one, plain = self.key.extent, const(1, row.dtype), accumulator(row.dtype)
-        scale = exponentiate(code, row, length, peak)
-        if self.probability is plain:
-            return guarded(below(0, length), scale, one)
-        factor = code.variable(scale)
-        # PyTorch zeroes the NaN of a row that is wholly masked. Other rows need no pass for that.
-        only_mends = self.probability is where(apply("is_nan", plain), 0, plain)
-        with code.when(~((scale > 0) & (scale < math.inf)) if only_mends else TRUE):
-            for j in code.vectors(length):
-                probability = substitute(self.probability, {**at, self.key: j})
-                code.store(row[j], fill(probability, row[j] * scale))
-            code.assign(factor, one)
-        return factor
-
-
-def _pack(
-    code: CodeWriter, tile: Tile, panels: Pointer, element: Expr, step: Axis, column: Axis
-) -> None:
-    """Columns past the end repeat the last one, or are zero. Their results are never read."""
-    is_transposed = is_dense_along(element, step) and not is_dense_along(element, column)
-    with code.loop(ceildiv(column.extent, tile.width)) as panel:
-
-        def place(i: Size, j: Size) -> Expr:
-            return panels[(panel * step.extent + i) * tile.width + j]
-
-        if is_transposed and can_transpose(element):
-            i, j = Axis(step.extent), Axis(tile.width)
-            position = minimum(panel * tile.width + j, column.extent - 1)
-            with code.loop(ceildiv(step.extent, code.lanes)) as strip:
-                value = substitute(element, {step: i, column: position})
-                transpose_strip(code, place(i, j), value, i, j, strip)
+    def prepare(self, first_query: Size, most_rows: Size) -> None:
+        """Packs the keys and values that those queries see."""
+        code, step = self.code, self.step
+        point_at_rows(code, self.score_rows, self.scores, self.pitch, step.query_block)
+        if self.is_packed is FALSE:
             return
-        with code.loop(step.extent) as row:
-            for lane in code.vectors(tile.width, tile.lanes):
-                position = panel * tile.width + lane
-                given = substitute(element, {step: row, column: position})
-                code.store(place(row, lane), guarded(below(position, column.extent), given, 0))
+        whole = self._block(first_query, most_rows)
+        self.first_packed = whole.first_key
+        with code.when(self.is_packed):
+            self.key_panels.pack(code, self.keys.part(step.key, whole.first_key, whole.keys))
+            self.value_panels.pack(code, self.values.part(step.key, whole.first_key, whole.keys))
+            if self.finds_mask:
+                key = self.key_panels.largest(code, step.depth.extent, whole.keys)
+                value = self.value_panels.largest(code, whole.keys, step.feature.extent)
+                code.assign(
+                    self.largest_key, key + value * 0
+                )  # a weight of 0 still passes a NaN on
+
+    def attend(self, first_query: Size) -> None:
+        code, step = self.code, self.step
+        block = self._block(first_query, step.query_block)
+        with code.loop(block.rows) as i:
+            at = {step.query: first_query + i, step.depth: 0}
+            code.store(self.query_rows[i], lift(substitute(address_of(step.queries.element), at)))
+        if self.finds_mask:
+            block = self._score_unmasked(block)
+        else:
+            self._score(block)
+        # In a loop of its own, so that one row's chain of latencies overlaps the next one's.
+        with code.loop(block.rows) as i:
+            code.store(self.scales[i], self._weigh(block, i))
+        weights = Rows(self.score_rows, block.rows, self.sums, self.features)
+        self._multiply(weights, self.values, self.value_panels, block)
+        with code.loop(block.rows) as i:
+            for j in code.vectors(step.feature.extent):
+                at = {step.query: first_query + i, step.feature: j}
+                finish(code, step, at, self.sums[i * self.features + j] * self.scales[i])
+
+    def _multiply(self, rows: Rows, matrix: Matrix, panels: Panels, block: _Block) -> None:
+        code, key = self.code, self.step.key
+        if self.is_packed is not FALSE:
+            keys = block.first_key - self.first_packed, block.keys
+            ranges = (keys if a is key else (0, a.extent) for a in (matrix.step, matrix.column))
+            with code.when(self.is_packed):
+                panels.multiply(code, rows, *ranges)
+        if self.is_packed is not TRUE:
+            with code.when(~self.is_packed):
+                part = matrix.part(key, block.first_key, block.keys)
+                multiply_unpacked(code, rows, part, self.step.group)
+
+    def _visible(self, block: _Block, row: Size) -> tuple[Size, Size]:
+        """The keys that a row sees, as a start among the block's and a length."""
+        code, step = self.code, self.step
+        limits = step.first_key, step.end_key
+        if step.first_key == 0 and step.query not in axes_of(step.end_key):
+            return 0, block.keys
+        first, end = substitute(limits, {step.query: block.first_query + row})
+        start = 0 if first == 0 else code.index(minimum(first - block.first_key, block.keys))
+        return start, code.index(maximum(minimum(end - block.first_key, block.keys) - start, 0))
+
+    def _score_of(self, block: _Block, product: Expr, row: Size, key: Size) -> Expr:
+        at = {self.step.query: block.first_query + row, self.step.key: block.first_key + key}
+        return fill(substitute(by_reciprocals(self.step.score), at), product)
+
+    def _sink(self, block: _Block, row: Size) -> Expr | None:
+        return substitute(self.step.sink, {self.step.query: block.first_query + row})
+
+    def _score(self, block: _Block) -> None:
+        """Leaves each row's scores, and the largest of them."""
+        code = self.code
+        queries = Rows(self.query_rows, block.rows, self.scores, self.pitch)
+        self._multiply(queries, self.keys, self.key_panels, block)
+        with code.loop(block.rows) as i:
+            start, length = self._visible(block, i)
+            row = self.scores + (i * self.pitch + start)
+            peak = store_scores(
+                code, row, length, lambda j: self._score_of(block, row[j], i, start + j)
+            )
+            sink = self._sink(block, i)
+            code.store(self.peaks[i], larger(peak, sink) if sink else peak)
+
+    def _score_unmasked(self, block: _Block) -> _Block:
+        """As `_score`, but only up to the last key that matters. Returns that smaller block."""
+        code, step = self.code, self.step
+
+        def magnitude(i: Size, k: Size) -> Expr:
+            at = {step.query: block.first_query + i, step.depth: k}
+            return abs(substitute(step.queries.element, at))
+
+        largest_query = reduce("max", [block.rows, step.depth.extent], magnitude)
+        terms = lift(step.depth.extent + 1, self.dtype)  # one more covers the rounding
+        bound = code.variable(largest_query * self.largest_key * terms)
+        keys, hidden = hidden_tail(
+            code, lambda *args: self._score_of(block, *args), bound, block.rows, block.keys
+        )
+        # A row that is wholly masked has its peak down there too. Then it takes all the keys.
+        is_pending = code.variable(TRUE)
+        with code.repeat(is_pending):
+            self._score(dataclasses.replace(block, keys=code.integer(keys)))
+            lowest = code.variable(reduce("min", [block.rows], lambda i: self.peaks[i]))
+            code.assign(is_pending, (keys < block.keys) & ~(hidden - lowest < UNDERFLOW))
+            code.assign(keys, where(is_pending, block.keys, keys))
+        return dataclasses.replace(block, keys=code.integer(keys))
+
+    def _weigh(self, block: _Block, i: Size) -> Expr:
+        """Turns a row of scores into weights. Returns the factor that they still lack."""
+        code, step = self.code, self.step
+        start, length = self._visible(block, i)
+        row = self.scores + i * self.pitch
+        total = exponentiate(code, row + start, length, self.peaks[i])
+        if sink := self._sink(block, i):
+            total = total + apply("exp_nonpositive", sink - self.peaks[i])
+        scale = code.variable(guarded(below(0, length), 1.0 / total, 1))
+        if step.probability is not accumulator(self.dtype):
+            at = {step.query: block.first_query + i}
+            probability = substitute(step.probability, at)
+            with code.when(_changes_weights(probability, step.key, scale)):
+                for j in code.vectors(length):
+                    here = substitute(probability, {step.key: block.first_key + start + j})
+                    code.store(row[start + j], fill(here, row[start + j] * scale))
+                code.assign(scale, const(1, self.dtype))
+        for first, count in ((0, start), (start + length, block.keys - start - length)):
+            if count != 0:
+                for j in code.vectors(count):
+                    code.store(row[first + j], const(0, self.dtype))
+        return scale
+
+
+def _changes_weights(probability: Expr, key: Axis, scale: Expr) -> Expr:
+    """Models zero the NaN of a row that is wholly masked. Other rows need no pass for that."""
+    plain = accumulator(scale.dtype)
+    if probability.op != "select" or probability.args[1:] != (const(0, scale.dtype), plain):
+        return TRUE
+    condition: Expr = probability.args[0]
+    if condition is apply("is_nan", plain):
+        return ~((scale > 0) & (scale < math.inf))
+    return TRUE if key in condition.axes or plain in walk(condition) else condition

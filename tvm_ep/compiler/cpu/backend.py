@@ -8,6 +8,7 @@ from tvm_ep.compiler.cpu.kernel import TiledKernel
 from tvm_ep.compiler.cpu.loops import SerialCheck, SerialUpdate, VectorLoops
 from tvm_ep.compiler.cpu.recurrent import TimeLoop
 from tvm_ep.compiler.cpu.softmax import RowSoftmax
+from tvm_ep.compiler.cpu.state import CopyUnlessInPlace
 from tvm_ep.compiler.cpu.target import resolve_target
 from tvm_ep.compiler.cpu.top_k import InsertionTopK
 from tvm_ep.compiler.ir.attention import Attention, Softmax
@@ -16,11 +17,13 @@ from tvm_ep.compiler.ir.graph import Graph, Tensor, TensorOperation
 from tvm_ep.compiler.ir.loops import Check, Loops, Update
 from tvm_ep.compiler.ir.products import Convolution, MatMul, TransposedConvolution
 from tvm_ep.compiler.ir.recurrence import Recurrence
+from tvm_ep.compiler.ir.state import CarryOver
 from tvm_ep.compiler.ir.term import parts
 from tvm_ep.compiler.ir.top_k import TopK
 
 _KERNELS: dict[type[Computation], type[Kernel]] = {
     Attention: BlockedAttention,
+    CarryOver: CopyUnlessInPlace,
     Check: SerialCheck,
     Loops: VectorLoops,
     Recurrence: TimeLoop,

@@ -33,7 +33,7 @@ class RowSoftmax(Softmax, Kernel):
         with code.loop(count, start) as row:
             score = substitute(self.score, {self.row: row})
             peak = store_scores(code, powers, length, lambda j: substitute(score, {self.column: j}))
-            scale = exponentiate(code, powers, length, peak)
+            scale = code.variable(1.0 / exponentiate(code, powers, length, peak))
             for j in code.vectors(length):
                 finish(code, self, {self.row: row, self.column: j}, powers[j] * scale)
 
@@ -53,7 +53,7 @@ def store_scores(
 
 
 def exponentiate(code: CodeWriter, row: Pointer, length: Size, peak: Expr) -> Expr:
-    """Sets a row of scores to exp(score - peak). Returns what makes it sum to 1."""
+    """Sets a row of scores to exp(score - peak). Returns their sum."""
     lane, peak = code.lane(length, code.wide), code.variable(peak)
     width = lane.extent if isinstance(lane, Axis) else 1
     total = code.variable(const(0, row.dtype), lane)
@@ -61,4 +61,4 @@ def exponentiate(code: CodeWriter, row: Pointer, length: Size, peak: Expr) -> Ex
         power = code.variable(apply("exp_nonpositive", row[j] - peak))
         code.store(row[j], power)
         code.assign(total, total + power)
-    return code.variable(1.0 / code.across("add", total))
+    return code.across("add", total)

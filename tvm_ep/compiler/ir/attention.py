@@ -1,11 +1,12 @@
 """Softmax, and attention, which holds one between two products."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tvm_ep.compiler.ir.computation import Computation, Row
 from tvm_ep.compiler.ir.expr import Expr, accumulator
 from tvm_ep.compiler.ir.graph import Tensor, current
-from tvm_ep.compiler.ir.sizes import Axis, Size, product, unravel
+from tvm_ep.compiler.ir.sizes import Axis, Shape, Size, product, unravel
 
 
 @dataclass(frozen=True)
@@ -35,16 +36,26 @@ def softmax(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Attention(Computation):
+    """accumulator = the values, weighted by the softmax of each query's scores.
+
+    A query sees the keys from `first_key` up to `end_key`, and gives zeros if those are none.
+    Keys and values beyond the last one that a head's queries see are never read.
+    """
+
     head: Axis  # all the batch dimensions
     query: Axis
     key: Axis
     depth: Axis  # of a query and a key
     feature: Axis  # of a value
     queries: Row
-    keys: Expr
+    keys: Expr  # may be narrower than the queries, as may the values
     values: Expr
     score: Expr  # from the product of a query and a key: scaling, masks and biases
     probability: Expr  # from the softmax of the scores
+    first_key: Size
+    end_key: Size
+    sink: Expr | None = None  # one more score in the softmax, which has no value
+    usual_keys: Size | None = None  # how many are likely seen, if `key` counts a cache's room
 
     @property
     def takes_epilogue(self) -> bool:
@@ -58,3 +69,42 @@ class Attention(Computation):
     def flops(self) -> Size:
         scores = self.head.extent * self.query.extent * self.key.extent
         return 2 * scores * (self.depth.extent + self.feature.extent)
+
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    score: Callable[[Expr, Shape], Expr],
+    *,
+    probability: Callable[[Expr, Shape], Expr] = lambda weight, _: weight,
+    visible: Callable[[Size, Size], tuple[Size, Size]] | None = None,
+    sink: Callable[[Size], Expr] | None = None,
+    usual_keys: Size | None = None,
+) -> Tensor:
+    """Of tensors that are [batch, head, position, feature]. Query heads may share a key head.
+
+    `score` and `probability` also get the index of a score. `visible` takes a sequence and a
+    position, and `sink` a head.
+    """
+    (batch, heads, length, depth), (_, groups, total, width) = queries.shape, values.shape
+    head, query, key, k, feature = map(Axis, (batch * heads, length, total, depth, width))
+    sequence, number = unravel(head, (batch, heads))
+    shared, index = (sequence, number // (heads // groups), key), (sequence, number, query, key)
+    result, raw = Tensor((batch, heads, length, width), queries.dtype), accumulator(queries.dtype)
+    current().add(
+        Attention(
+            result[sequence, number, query, feature],
+            raw,
+            *(head, query, key, k, feature),
+            Row(queries[sequence, number, query, k], k),
+            keys[(*shared, k)],
+            values[(*shared, feature)],
+            score(raw, index),
+            probability(raw, index),
+            *(visible(sequence, query) if visible else (0, total)),
+            sink(number) if sink else None,
+            usual_keys,
+        )
+    )
+    return result

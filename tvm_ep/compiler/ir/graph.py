@@ -148,6 +148,8 @@ class Graph:
     steps: list[Step] = field(default_factory=list)
     inputs: list[Tensor] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
+    # Outputs, and the input whose memory each may share.
+    in_place: dict[Tensor, Tensor] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
     # The run's table. A step that writes it reports a fault, and so is never dead.
     status: Tensor = field(default_factory=lambda: Tensor((3,), "int64", "status"))

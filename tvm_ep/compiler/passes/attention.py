@@ -1,15 +1,23 @@
-"""Finds a product, a softmax and a product in a row, however their epilogues scale and mask."""
+"""Finds attention however it was spelt, and the query heads that share their keys and values."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
 
 from tvm_ep.compiler.ir.attention import Attention, Softmax
 from tvm_ep.compiler.ir.expr import TRUE, Expr
 from tvm_ep.compiler.ir.graph import Graph, Step
 from tvm_ep.compiler.ir.products import Product
-from tvm_ep.compiler.ir.sizes import Axis, Size, ravel
-from tvm_ep.compiler.ir.term import substitute
-from tvm_ep.compiler.passes.uses import Uses, joined
+from tvm_ep.compiler.ir.sizes import Axis, Size, ravel, terms_of
+from tvm_ep.compiler.ir.term import Term, rewrite, substitute
+from tvm_ep.compiler.passes.uses import MOST_DIVISIONS, Uses, count_divisions, joined, value_at
+
+_MOST_MEMBERS = 128  # query heads for one key head
 
 
 def fuse_attention(graph: Graph) -> None:
+    """A product, a softmax and a product in a row, whatever their epilogues scale and mask."""
     uses = Uses(graph)
     replaced: dict[Step, Step | None] = {}
     for first in graph.steps:
@@ -54,7 +62,8 @@ def _match(first: Step, middle: Step, last: Step) -> Attention | None:
     axes = mix.batch, mix.row, mix.depth, scores.depth, mix.column
     queries, keys, score = substitute((scores.left, scores.right.element, scores.value), pairs)
     functions = score, substitute(weights.value, in_row)
-    return Attention(mix.store, mix.value, *axes, queries, keys, mix.right.element, *functions)
+    operands = queries, keys, mix.right.element
+    return Attention(mix.store, mix.value, *axes, *operands, *functions, 0, mix.depth.extent)
 
 
 def _same_element(a: Expr, b: Expr) -> bool:
@@ -62,3 +71,57 @@ def _same_element(a: Expr, b: Expr) -> bool:
     if a.op != "load" or tensor is not b.args[0]:
         return False
     return ravel(a.args[1:], tensor.shape) == ravel(b.args[1:], tensor.shape)
+
+
+def share_key_heads(graph: Graph) -> None:
+    """Heads with the same keys and values become one with more queries, which reads them once."""
+    uses = Uses(graph)
+    for step in graph.rebuilding():
+        attention = step.computation
+        if isinstance(attention, Attention) and (members := _members(attention, uses)) > 1:
+            head = Axis(attention.head.extent // members)
+            query = Axis(attention.query.extent * members)
+            first = {attention.head: head * members}
+            keys, values = substitute((attention.keys, attention.values), first)
+            graph.add(
+                dataclasses.replace(
+                    _regrouped(attention, head, query, members),
+                    head=head,
+                    query=query,
+                    keys=keys,
+                    values=values,
+                )
+            )
+        else:
+            graph.steps.append(step)
+
+
+def _regrouped(attention: Attention, head: Axis, query: Axis, members: int) -> Attention:
+    """Through an axis for the member, whose range lets the divisions of the old head cancel."""
+    member = Axis(members)
+    apart = substitute(attention, {attention.head: head * members + member})
+    return substitute(apart, {member: query % members, attention.query: query // members})
+
+
+def _members(attention: Attention, uses: Uses) -> int:
+    """How many neighbouring heads read the same memory, through views such as an Expand."""
+
+    def resolve(term: Term, visit: Callable[[Any], Any]) -> Expr | None:
+        writers = uses.writers[term.args[0]] if isinstance(term, Expr) and term.op == "load" else []
+        if not (
+            writers and uses.is_definition(writers[0]) and writers[0].computation.value.op == "load"
+        ):
+            return None
+        source = value_at(writers[0], term.args[1:])
+        return visit(source) if count_divisions(source) <= MOST_DIVISIONS else None
+
+    heads = attention.head.extent
+    factor = math.gcd(*terms_of(heads).values())
+    for members in range(min(factor, _MOST_MEMBERS), 1, -1):
+        if factor % members == 0:
+            member = Axis(members)
+            at = {attention.head: Axis(heads // members) * members + member}
+            operands = rewrite(substitute((attention.keys, attention.values), at), resolve)
+            if all(member not in operand.axes for operand in operands):
+                return members
+    return 1

@@ -41,4 +41,7 @@ def _entry(symbol: str, frame: Frame) -> Entry:
         for tensors in (graph.inputs, graph.outputs)
     )
     weights, faults = tuple(frame.weights), tuple(graph.faults)
-    return Entry(symbol, inputs, outputs, weights, frame.table_size, faults, frame.calls)
+    pairs = tuple(
+        (graph.outputs.index(y), graph.inputs.index(x)) for y, x in graph.in_place.items()
+    )
+    return Entry(symbol, inputs, outputs, weights, frame.table_size, faults, frame.calls, pairs)

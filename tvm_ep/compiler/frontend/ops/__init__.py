@@ -7,6 +7,8 @@ from tvm_ep.compiler.frontend.ops import (
     convolution,
     creation,
     elementwise,
+    fused_attention,
+    group_query_attention,
     indexing,
     linear,
     movement,
@@ -16,6 +18,7 @@ from tvm_ep.compiler.frontend.ops import (
     recurrent,
     reduction,
     resize,
+    rotation,
     sampling,
 )
 
@@ -26,6 +29,8 @@ __all__ = [
     "convolution",
     "creation",
     "elementwise",
+    "fused_attention",
+    "group_query_attention",
     "indexing",
     "linear",
     "movement",
@@ -35,5 +40,6 @@ __all__ = [
     "recurrent",
     "reduction",
     "resize",
+    "rotation",
     "sampling",
 ]

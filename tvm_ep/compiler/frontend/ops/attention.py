@@ -1,43 +1,31 @@
-"""Attention and RotaryEmbedding. The passes fuse the former like any other spelling of it."""
+"""ONNX's Attention."""
 
 import math
+from collections.abc import Callable
 
-from tvm_ep.compiler.frontend.ops.indexing import gather
+from tvm_ep.compiler.frontend.ops.heads import join_heads, soft_capped, split_heads, usual_scale
 from tvm_ep.compiler.frontend.ops.movement import concat
 from tvm_ep.compiler.frontend.ops.operands import expect, expect_shape
 from tvm_ep.compiler.frontend.ops.registry import lowers
-from tvm_ep.compiler.ir.attention import softmax
-from tvm_ep.compiler.ir.expr import Expr, apply, below, const, guarded, lift, where
-from tvm_ep.compiler.ir.graph import Tensor, sizes
+from tvm_ep.compiler.ir.attention import attend, softmax
+from tvm_ep.compiler.ir.expr import Expr, as_index, below, clamp, const, guarded, reduce, where
+from tvm_ep.compiler.ir.graph import MOST_ELEMENTS, Tensor, sizes
 from tvm_ep.compiler.ir.products import matmul
-from tvm_ep.compiler.ir.sizes import Shape, Size
+from tvm_ep.compiler.ir.sizes import Shape, Size, maximum, minimum
 from tvm_ep.compiler.ir.tensors import (
+    as_half,
     broadcast_reader,
+    cast,
     check,
     compute,
     move_axis,
-    pointwise,
-    reduced,
     reshape,
 )
 
-
-def _split_heads(x: Tensor, heads: int) -> Tensor:
-    """As [batch, head, position, feature]."""
-    if x.rank == 4:
-        return x
-    expect(x.rank == 3 and heads > 0, "an input of rank 3 needs its number of heads")
-    width = x.shape[2] // heads
-    sizes().same(width * heads, x.shape[2], "the hidden size and whole heads")
-    return move_axis(reshape(x, (*x.shape[:2], heads, width)), 1, 2)
+Visible = Callable[[Size, Size], tuple[Size, Size]]
 
 
-def _join_heads(x: Tensor) -> Tensor:
-    batch, heads, length, width = x.shape
-    return reshape(move_axis(x, 1, 2), (batch, length, heads * width))
-
-
-@lowers("Attention")
+@lowers("Attention", widens=False)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -56,9 +44,11 @@ def attention(
     softmax_precision: int = 0,
     left_window_size: int = -1,
     right_window_size: int = -1,
+    outputs: tuple[bool, ...],
 ) -> list[Tensor]:
-    queries = _split_heads(q, q_num_heads)
-    keys, values = _split_heads(k, kv_num_heads), _split_heads(v, kv_num_heads)
+    # Only the queries are widened: the keys and values may be a long cache.
+    queries = split_heads(cast(q, "float32") if q.dtype == "float16" else q, q_num_heads)
+    keys, values = split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
     expect(bool(past_key) == bool(past_value), "past_key and past_value go together")
     expect(not (past_key and valid_keys), "nonpad_kv_seqlen cannot go with a past")
     if past_key and past_value:
@@ -69,101 +59,92 @@ def attention(
     sizes().same(heads // groups * groups, heads, "the query heads and whole groups")
     shape = batch, heads, length, total
 
-    def grouped(x: Tensor, matrices: Tensor) -> Tensor:
-        by_group = reshape(x, (batch, groups, heads // groups, *x.shape[2:]))
-        y = matmul(by_group, reshape(matrices, (batch, groups, 1, *matrices.shape[2:])))
-        return reshape(y, (*shape[:3], y.shape[-1]))
-
-    factor = 1 / math.sqrt(sizes().fixed(depth, "the head size")) if scale is None else scale
-    scaled = pointwise(lambda x: x * factor, grouped(queries, move_axis(keys, 2, 3)))
-    capped = (
-        pointwise(lambda x: apply("tanh", x / softcap) * softcap, scaled) if softcap > 0 else scaled
-    )
     window = left_window_size, 0 if is_causal else right_window_size
-    past = past_key.shape[2] if past_key else 0
-    bias = _bias(shape, q.dtype, mask, valid_keys, past, window)
-    biased = pointwise(Expr.__add__, capped, bias) if bias else capped
-    weights = softmax(biased)
-    if bias:  # a query that may see nothing gives zeros
-        most_open = reduced("max", bias, [3])
-        weights = pointwise(lambda p, b: where(b.equals(-math.inf), 0, p), weights, most_open)
-    y = grouped(weights, values)
-    shown = (scaled, capped, biased, weights)[qk_matmul_output_mode]
-    return [y if q.rank == 4 else _join_heads(y), keys, values, shown]
+    visible = _visible(shape, valid_keys, past_key.shape[2] if past_key else 0, window)
+    bias = mask and _bias(shape, queries.dtype, mask)
+    factor = usual_scale(queries) if scale is None else scale
+
+    def within_sight(value: Expr, index: Shape) -> Expr:
+        first, end = visible(index[0], index[2])
+        is_seen = ~below(index[3], first) & below(index[3], end)
+        return guarded(is_seen, value, -math.inf)
+
+    def score(product: Expr, index: Shape) -> Expr:
+        capped = soft_capped(product * factor, softcap)
+        return capped + bias[index] if bias else capped
+
+    def most_open(*row: Size) -> Expr:
+        zero = const(0, queries.dtype)
+        return reduce(
+            "max", [total], lambda j: within_sight(bias[(*row, j)] if bias else zero, (*row, j))
+        )
+
+    openness = compute((batch, bias.shape[1] if bias else 1, length), most_open)
+
+    def probability(weight: Expr, index: Shape) -> Expr:
+        """A query that may see nothing gives zeros."""
+        return where(openness[index[:3]].equals(-math.inf), 0, weight)
+
+    if bias:
+        y = attend(queries, keys, values, score, visible=visible, probability=probability)
+    else:
+        y = attend(queries, keys, values, score, visible=visible)
+    results = [y if q.rank == 4 else join_heads(y), keys, values]
+    if any(outputs[3:]):
+        products = _products(queries, cast(keys, queries.dtype))
+        biased = compute(shape, lambda *i: within_sight(score(products[i], i), i))
+        weights = softmax(biased)
+        shown: tuple[Callable[..., Expr], ...] = (
+            lambda *i: products[i] * factor,
+            lambda *i: soft_capped(products[i] * factor, softcap),
+            lambda *i: biased[i],
+            lambda *i: probability(weights[i], i),
+        )
+        results.append(compute(shape, shown[qk_matmul_output_mode]))
+    return [as_half(x) if q.dtype == "float16" and x.dtype == "float32" else x for x in results]
 
 
-def _bias(
-    shape: Shape,
-    dtype: str,
-    mask: Tensor | None,
-    valid_keys: Tensor | None,
-    past: Size,
-    window: tuple[int, int],
-) -> Tensor | None:
-    """What is added to the scores. `window` is how far back and ahead a query sees, or -1."""
-    if not mask and not valid_keys and window == (-1, -1):
-        return None
+def _products(queries: Tensor, keys: Tensor) -> Tensor:
+    (batch, heads, length, depth), (_, groups, total, _) = queries.shape, keys.shape
+    by_group = reshape(queries, (batch, groups, heads // groups, length, depth))
+    y = matmul(by_group, reshape(move_axis(keys, 2, 3), (batch, groups, 1, depth, total)))
+    return reshape(y, (batch, heads, length, total))
+
+
+def _visible(
+    shape: Shape, valid_keys: Tensor | None, past: Size, window: tuple[int, int]
+) -> Visible:
+    """`window` is how far back and ahead a query sees, or -1."""
     batch, _, length, total = shape
-    hidden = const(-math.inf, dtype)
-    outer: tuple[Size, ...] = (batch if valid_keys else 1, 1, length)
+    back, ahead = (min(limit, MOST_ELEMENTS) for limit in window)
     if valid_keys:
         expect_shape(valid_keys, (batch,), "nonpad_kv_seqlen")
         check(valid_keys, lambda n: (n < 0) | (n > total), "nonpad_kv_seqlen holds {value}")
-    if mask:
-        expect(0 < mask.rank <= 4, "the mask's rank is not from 1 to 4")
-        sizes().require(total, mask.shape[-1], "the mask is longer than the keys")
-        for actual, full in zip(sizes().broadcast(shape[:3], mask.shape[:-1]), shape, strict=False):
-            sizes().same(actual, full, "the sizes of the mask and the scores")
-        outer = sizes().broadcast(outer, mask.shape[:-1])
-        read = broadcast_reader(mask, (*outer, mask.shape[-1]))
 
-    def element(image: Size, head: Size, query: Size, key: Size) -> Expr:
-        value = const(0, dtype)
-        if mask:
-            given = read((image, head, query, key))
-            given = where(given, value, hidden) if mask.dtype == "bool" else given.astype(dtype)
-            value = guarded(below(key, mask.shape[-1]), given, hidden)
-        ahead = lift(key - query) - (valid_keys[image] - length if valid_keys else past)
-        for limit, distance in zip(window, (-ahead, ahead), strict=True):
-            value = where(distance > limit, hidden, value) if limit >= 0 else value
-        return where(valid_keys[image] > key, value, hidden) if valid_keys else value
+    def visible(sequence: Size, query: Size) -> tuple[Size, Size]:
+        valid = as_index(clamp(valid_keys[sequence], 0, total)) if valid_keys else total
+        position = query + (valid - length if valid_keys else past)
+        first = maximum(position - back, 0) if back >= 0 else 0
+        return first, minimum(maximum(position + ahead + 1, 0), valid) if ahead >= 0 else valid
 
-    return compute((*outer, total), element)
+    return visible
 
 
-@lowers("RotaryEmbedding")
-def rotary_embedding(
-    x: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    positions: Tensor | None = None,
-    *,
-    interleaved: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-) -> Tensor:
-    by_head = _split_heads(x, num_heads)
-    batch, _, length, width = by_head.shape
-    half = (rotary_embedding_dim or width) // 2
-    sizes().require(width, 2 * half, "rotary_embedding_dim is larger than a head")
-    if positions:
-        check(positions, lambda position: position < 0, "position {value} is negative")
-        cos, sin = gather(cos, positions), gather(sin, positions)
-    for table in (cos, sin):
-        expect_shape(table, (batch, length, half), "a cache of angles")
+def _bias(shape: Shape, dtype: str, mask: Tensor) -> Tensor:
+    """What a mask adds to the scores. It has their rank, and a size of 1 where it is broadcast."""
+    expect(0 < mask.rank <= 4, "the mask's rank is not from 1 to 4")
+    sizes().require(shape[3], mask.shape[-1], "the mask is longer than the keys")
+    for actual, full in zip(sizes().broadcast(shape[:3], mask.shape[:-1]), shape, strict=False):
+        sizes().same(actual, full, "the sizes of the mask and the scores")
+    outer = sizes().broadcast((1, 1, 1), mask.shape[:-1])
+    outer = tuple(
+        1 if sizes().is_broadcast(n, full) else n for n, full in zip(outer, shape, strict=False)
+    )
+    read, hidden = broadcast_reader(mask, (*outer, mask.shape[-1])), const(-math.inf, dtype)
 
-    def element(image: Size, head: Size, position: Size, i: Size) -> Expr:
-        def rotated(pair: Size, partner: Size, sign: Expr | int) -> Expr:
-            own, other = (by_head[image, head, position, j] for j in (i, partner))
-            return own * cos[image, position, pair] + other * sin[image, position, pair] * sign
+    def element(*index: Size) -> Expr:
+        given = read(index)
+        given = where(given, 0, hidden) if mask.dtype == "bool" else given.astype(dtype)
+        return guarded(below(index[3], mask.shape[-1]), given, hidden)
 
-        if interleaved:
-            value = rotated(i // 2, i + 1 - 2 * (i % 2), lift(2 * (i % 2) - 1, x.dtype))
-        else:
-            value = guarded(
-                below(i, half), rotated(i, i + half, -1), rotated(i - half, i - half, 1)
-            )
-        return guarded(below(i, 2 * half), value, by_head[image, head, position, i])
-
-    y = compute(by_head.shape, element)
-    return y if x.rank == 4 else _join_heads(y)
+    return compute((*outer, shape[3]), element)

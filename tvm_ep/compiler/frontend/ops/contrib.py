@@ -1,13 +1,25 @@
 """ORT's own fused operators, which models that its tools have optimised contain."""
 
 from tvm_ep.compiler.frontend.ops.elementwise import gelu, swish
+from tvm_ep.compiler.frontend.ops.indexing import gather
 from tvm_ep.compiler.frontend.ops.linear import mat_mul
 from tvm_ep.compiler.frontend.ops.normalisation import layer_normalization, rms_normalization
-from tvm_ep.compiler.frontend.ops.operands import expect_shape, supported_if
+from tvm_ep.compiler.frontend.ops.operands import expect, expect_shape, supported_if
 from tvm_ep.compiler.frontend.ops.registry import elementwise, lowers
-from tvm_ep.compiler.ir.expr import Expr
-from tvm_ep.compiler.ir.graph import Tensor
-from tvm_ep.compiler.ir.tensors import arithmetic, filled, move_axis
+from tvm_ep.compiler.ir.expr import Expr, const
+from tvm_ep.compiler.ir.graph import Tensor, sizes
+from tvm_ep.compiler.ir.tensors import (
+    arithmetic,
+    as_half,
+    cast,
+    check,
+    compute,
+    crop,
+    filled,
+    move_axis,
+    reduced,
+    reshape,
+)
 
 
 @elementwise("com.microsoft.Gelu")
@@ -66,6 +78,52 @@ def skip_rms_normalization(
     total = _with_skip(x, skip, bias, outputs)
     unwanted = [total, total]
     return [rms_normalization(total, gamma, epsilon=epsilon), *unwanted, total]
+
+
+def _rows_of(table: Tensor, ids: Tensor) -> Tensor:
+    expect(table.rank == 2, "an embedding is not a matrix")
+    check(ids, lambda index: index < 0, "index {value} is out of range")
+    return cast(gather(table, ids), "float32")
+
+
+@lowers("com.microsoft.EmbedLayerNormalization", dtypes=("int32",), widens=False)
+def embed_layer_normalization(
+    ids: Tensor,
+    segment_ids: Tensor | None,
+    words: Tensor,
+    places: Tensor,
+    segments: Tensor | None,
+    gamma: Tensor,
+    beta: Tensor,
+    mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 0,
+) -> list[Tensor]:
+    expect(ids.rank == 2, "input_ids is not a matrix")
+    expect(bool(segment_ids) == bool(segments), "segment_ids and segment_embedding go together")
+    if position_ids:
+        by_place = _rows_of(places, position_ids)
+    else:
+        sizes().require(
+            places.shape[0], ids.shape[1], "the input is longer than position_embedding"
+        )
+        by_place = cast(crop(places, 0, 0, ids.shape[1]), "float32")
+    total = arithmetic("add", _rows_of(words, ids), by_place)
+    if segment_ids and segments:
+        expect_shape(segment_ids, ids.shape, "segment_ids")
+        total = arithmetic("add", total, _rows_of(segments, segment_ids))
+    expect_shape(total, (*ids.shape, words.shape[1]), "the sum of the embeddings")
+    y = layer_normalization(total, gamma, beta, epsilon=epsilon)[0]
+    if mask:
+        expect_shape(mask, ids.shape, "the mask")
+        ones = reduced("add", mask, [1], lambda flag: flag.equals(1).astype("int32"))
+        lengths = reshape(ones, ids.shape[:1])
+    else:
+        lengths = compute(ids.shape[:1], lambda _: const(0, "int32"))
+    y, total = (as_half(x) if words.dtype == "float16" else x for x in (y, total))
+    return [y, lengths, total]
 
 
 @lowers("com.microsoft.FusedMatMul")

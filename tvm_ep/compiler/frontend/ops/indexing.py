@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from tvm_ep.compiler.frontend.ops.operands import axis_of, expect, expect_shape, supported_if
 from tvm_ep.compiler.frontend.ops.registry import lowers, moves
 from tvm_ep.compiler.frontend.signature import ANY
-from tvm_ep.compiler.ir.expr import Expr, apply, as_index, below, clamp, guarded, lift, where
+from tvm_ep.compiler.ir.expr import Expr, apply, as_index, clamp, lift, where
 from tvm_ep.compiler.ir.graph import Tensor, current, sizes
 from tvm_ep.compiler.ir.loops import Update
 from tvm_ep.compiler.ir.sizes import Shape, Size, minimum
+from tvm_ep.compiler.ir.state import carried_over, overwrite
 from tvm_ep.compiler.ir.tensors import (
     axes_in,
     check,
     compute,
-    copy,
     crop,
     new_index,
     replaced,
@@ -96,8 +96,7 @@ def _scatter(x: Tensor, updates: Tensor, place: Callable[[Shape], Shape], reduct
     supported_if(reduction in ("none", "add", "mul", "max", "min"), f"reduction {reduction}")
     if x.dtype == "bool":
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
-    result, index = copy(x), new_index(updates.shape)
-    result.content = None
+    result, index = carried_over(x, x.shape), new_index(updates.shape)
     target = result[place(index)]
     value = updates[index] if reduction == "none" else apply(reduction, target, updates[index])
     current().add(Update(target, value, axes_in(index)))
@@ -163,10 +162,11 @@ def tensor_scatter(
         last = room - count if mode == "linear" else 1 << 62
         check(starts, lambda i: (i < 0) | (i > last), "write index {value} is out of range")
 
-    def element(*index: Size) -> Expr:
-        distance = index[axis] - (as_index(clamp(starts[index[0]], 0, last)) if starts else 0)
-        distance = distance if mode == "linear" else distance % room
-        is_new = below(-1, distance) & below(distance, count)
-        return guarded(is_new, update[replaced(index, axis, distance)], past[index])
+    def place(index: Shape) -> Shape:
+        start = as_index(clamp(starts[index[0]], 0, last)) if starts else 0
+        position = start + index[axis]
+        return replaced(index, axis, position if mode == "linear" else position % room)
 
-    return compute(past.shape, element)
+    cache = carried_over(past, past.shape)
+    overwrite(cache, update, place)
+    return cache

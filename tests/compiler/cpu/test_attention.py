@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+
+from benchmarks.closeness import assert_close
+from tests.support import check, node_model, parse, random, tvm_session
+
+MASKED = """
+g (float[1, 2, s, 20] q, float[1, 2, t, 20] k, float[1, 2, t, 20] v, {kind}[s, t] mask)
+  => (float[1, 2, s, 20] y) {{
+    kt = Transpose<perm = [0, 1, 3, 2]>(k)
+    products = MatMul(q, kt)
+    scaled = Div(products, root)
+    scores = {masking}
+    p = Softmax(scores)
+    y = MatMul(p, v)
+}}"""
+LOWEST = np.finfo("float32").min
+
+
+def masked_model(hidden):
+    """With None, the mask selects. Otherwise it is added, and holds that number where it hides."""
+    if hidden is None:
+        text = MASKED.format(kind="bool", masking="Where(mask, scaled, lowest)")
+    else:
+        text = MASKED.format(kind="float", masking="Add(scaled, mask)")
+    return parse(text, root=np.float32(4), lowest=LOWEST)
+
+
+def masked_feeds(is_open, hidden):
+    queries, keys = is_open.shape
+    feeds = {name: random(1, 2, queries if name == "q" else keys, 20) for name in "qkv"}
+    return feeds | {"mask": is_open if hidden is None else np.where(is_open, 0, hidden).astype("f")}
+
+
+@pytest.mark.parametrize("hidden", [None, -10000, LOWEST, -np.inf])
+def test_keys_that_a_mask_hides_are_skipped_only_where_that_changes_nothing(hidden):
+    causal = np.tri(70, 100, 10, dtype=bool)
+    left_padded = causal & (np.arange(100) >= 20)  # its first rows see nothing
+    with_a_late_key = causal | (np.arange(100) == 98) & (np.arange(70) == 3)[:, None]
+    masks = causal, left_padded, with_a_late_key, causal[:3], causal[:1, :37], causal[:, :0]
+    runs = [masked_feeds(mask, hidden) for mask in masks]
+    for name, value in (("k", np.nan), ("v", np.nan), ("v", np.inf), ("k", 1e6), ("q", np.nan)):
+        runs.append(masked_feeds(causal, hidden))
+        runs[-1][name][0, 1, -1, 0] = value
+    session = check(masked_model(hidden), *runs)
+    assert len(session.report().calls) == 1
+
+
+@pytest.mark.parametrize("queries", [2, 30])
+@pytest.mark.parametrize("is_causal", [0, 1])
+def test_padding_beyond_the_valid_keys_is_never_read(queries, is_causal):
+    q, k, v = random(2, 4, queries, 8), random(2, 2, 50, 8), random(2, 2, 50, 8)
+    valid = np.array([33, 0])
+    model, feeds = node_model(
+        "Attention", q, k, v, None, None, None, valid, is_causal=is_causal, opset=24
+    )
+    session = check(model, feeds)
+    (expected,) = session.run(None, feeds)
+    for cache in (k, v):
+        cache[0, :, 33:] = cache[1] = np.nan
+    assert_close(session.run(None, feeds)[0], expected, exact=True)
+
+
+@pytest.mark.parametrize("target", ["host", "haswell"])
+def test_heads_that_repeat_a_key_head_are_computed_together(target):
+    model = parse(
+        """g (float[b, 6, s, 24] q, float[b, 2, 1, 24, t] k, float[b, 2, 1, t, 24] v) => (y) {
+            wide_k = Expand(k, repeats)
+            wide_v = Expand(v, repeats)
+            kt = Reshape(wide_k, key_shape)
+            values = Reshape(wide_v, value_shape)
+            scores = MatMul(q, kt)
+            p = Softmax(scores)
+            y = MatMul(p, values)
+        }""",
+        repeats=np.array([1, 1, 3, 1, 1]),
+        key_shape=np.array([0, 6, 24, -1]),
+        value_shape=np.array([0, 6, -1, 24]),
+    )
+    runs = [
+        {"q": random(2, 6, s, 24), "k": random(2, 2, 1, 24, t), "v": random(2, 2, 1, t, 24)}
+        for s, t in ((1, 150), (4, 7), (19, 33))
+    ]
+    check(model, *runs, target=target)
+
+
+def test_a_static_count_of_queries_shows_the_shared_heads():
+    model, feeds = node_model(
+        "Attention", random(1, 8, 1, 16), random(1, 2, 40, 16), random(1, 2, 40, 16), opset=23
+    )
+    session = tvm_session(model)
+    session.run(None, feeds)
+    assert [call.workload for call in session.report().calls] == [
+        "attention float32 queries=4 keys=40 k=16 v=16"
+    ]

@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+
+from benchmarks.closeness import assert_close
+from tests.support import Weight, check, node_model, random, run_in_place, tvm_session
+
+SIZE = 16
+ANGLES = np.outer(np.arange(160), 100 ** -np.linspace(0, 1, SIZE // 2))
+
+
+def layer(new, lengths, room, *more, packed=True, heads=(6, 2), dtype="float32", **attributes):
+    """A model with free batch and lengths, and feeds for sequences that will have those lengths."""
+    batch, (many, few) = len(lengths), heads
+    qkv = [random(batch, new, n * SIZE, dtype=dtype) for n in (many, few, few)]
+    qkv = [np.concatenate(qkv, 2), None, None] if packed else qkv
+    pasts = [random(batch, few, room, SIZE, dtype=dtype) for _ in range(2)]
+    tables = [Weight(f(ANGLES).astype(dtype)) for f in (np.cos, np.sin)]
+    model, feeds = node_model(
+        "GroupQueryAttention",
+        *(*qkv, *pasts, np.int32(lengths) - 1, np.int32(max(lengths))),
+        *(tables if attributes.get("do_rotary") else [None, None]),
+        *more,
+        outputs=3,
+        symbolic=True,
+        domain="com.microsoft",
+        num_heads=many,
+        kv_num_heads=few,
+        **attributes,
+    )
+    for info in model.graph.input:
+        if info.name in ("x0", "x1", "x2"):
+            info.type.tensor_type.shape.dim[2].dim_value = feeds[info.name].shape[2]
+    return model, feeds
+
+
+STEPS = [  # the new tokens, each sequence's length after them, and the room in the past
+    (1, [1], 0),
+    (37, [37, 20], 0),  # a padded prompt
+    (5, [5], 64),  # a prompt, which ignores what the cache holds
+    (1, [131, 70], 130),  # a cache that grows
+    (1, [40, 3], 150),
+    (3, [90], 87),
+    (30, [120], 150),
+]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"do_rotary": 1, "local_window_size": 70},
+        {"do_rotary": 1, "rotary_interleaved": 1, "packed": False, "heads": (7, 1), "scale": 0.4},
+        {"local_window_size": 9, "softcap": 2.0, "smooth_softmax": 1, "heads": (2, 2)},
+        {"causal": 0, "dtype": "float16"},
+    ],
+    ids=str,
+)
+def test_one_compile_serves_every_prompt_past_and_batch(form):
+    session = check(layer(*STEPS[0], **form)[0], *(layer(*step, **form)[1] for step in STEPS))
+    assert session.report().compiles + session.report().cache_hits == 1
+
+
+def test_positions_a_bias_and_sinks():
+    def step(new, lengths, room, bias_shape):
+        positions = random(len(lengths), new, dtype="int64", low=0, high=100)
+        bias, sinks = random(*bias_shape, new, max(lengths)), Weight(np.arange(6, dtype="f") - 2)
+        return layer(new, lengths, room, positions, bias, sinks, do_rotary=1)
+
+    steps = [step(20, [20, 20], 0, (1, 6)), step(1, [9, 5], 8, (2, 1)), step(2, [30], 40, (1, 1))]
+    check(steps[0][0], *(feeds for _, feeds in steps), target="haswell")
+
+
+@pytest.mark.parametrize("new", [1, 20])
+def test_a_cache_in_place_has_only_its_new_rows_written_and_its_valid_rows_read(new):
+    model, feeds = layer(new, [50], 128, do_rotary=1)
+    session = check(model, feeds)
+    y, *presents = session.run(None, feeds)
+    for name in ("x3", "x4"):
+        feeds[name][:, :, 50 - new :] = np.nan
+    results = run_in_place(session, feeds, y1="x3", y2="x4")
+    assert_close(results["y0"], y, exact=True)
+    for name, present in zip(("x3", "x4"), presents, strict=True):
+        assert_close(feeds[name][:, :, :50], present[:, :, :50], exact=True)
+        assert np.isnan(feeds[name][:, :, 50:]).all()
+
+
+def test_caches_that_are_bound_crosswise_are_still_right():
+    model, feeds = layer(1, [50], 64)
+    session = tvm_session(model)
+    expected = session.run(None, feeds)
+    results = run_in_place(session, feeds, y1="x4", y2="x3")
+    for name, value in zip(("y0", "y1", "y2"), expected, strict=True):
+        assert_close(results[name], value, exact=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"x5": np.int32([-1])}, "seqlens_k holds -1"),
+        ({"x5": np.int32([0])}, "seqlens_k holds 0"),
+        ({"x5": np.int32([2**31 - 1])}, "seqlens_k holds 2147483647"),
+        ({"x6": np.array(1, "int32")}, "total_sequence_length is below"),
+        ({"x6": np.array(2**31 - 1, "int32")}, "total_sequence_length exceeds"),
+    ],
+)
+def test_lengths_that_do_not_fit_are_an_error(change, complaint):
+    model, feeds = layer(2, [10], 8, do_rotary=1)
+    session = tvm_session(model)
+    expected = session.run(None, feeds)[0]
+    with pytest.raises(InvalidArgument, match=complaint):
+        session.run(None, feeds | change)
+    assert_close(session.run(None, feeds)[0], expected, exact=True)

@@ -1,0 +1,177 @@
+"""ORT's GroupQueryAttention: one layer of a chat model, with its cache of keys and values."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm_ep.compiler.frontend.ops.heads import (
+    bias_reader,
+    join_heads,
+    soft_capped,
+    split_heads,
+    split_qkv,
+    usual_scale,
+)
+from tvm_ep.compiler.frontend.ops.operands import as_sizes, expect, expect_shape, supported_if
+from tvm_ep.compiler.frontend.ops.registry import lowers
+from tvm_ep.compiler.frontend.ops.rotation import RowOfAngles, looked_up, rotate
+from tvm_ep.compiler.ir.attention import attend
+from tvm_ep.compiler.ir.expr import Expr, as_index, below, clamp, const, guarded
+from tvm_ep.compiler.ir.graph import Tensor, sizes
+from tvm_ep.compiler.ir.sizes import Shape, Size, maximum, minimum
+from tvm_ep.compiler.ir.state import carried_over, overwrite
+from tvm_ep.compiler.ir.tensors import as_half, cast, check, compute, replaced, reshape
+
+_PLAIN_CACHE = {"sliding_window_cache": 0, "k_quant_type": "NONE", "v_quant_type": "NONE"}
+_UNUSED_ON_A_PLAIN_CACHE = {"kv_cache_bit_width", "qk_output"}
+_EPSILONS = {"qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"}  # of inputs that are refused
+
+
+@lowers("com.microsoft.GroupQueryAttention", dtypes=("float32", "float16"), widens=False)
+def group_query_attention(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    past_keys: Tensor | None,
+    past_values: Tensor | None,
+    seqlens_k: Tensor,
+    total_sequence_length: Tensor,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    positions: Tensor | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    *others: Tensor | None,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0.0,
+    causal: int = 1,
+    local_window_size: int = -1,
+    softcap: float = 0.0,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    smooth_softmax: int = 0,
+    **attributes: Any,
+) -> list[Tensor]:
+    supported_if(not any(others), "its inputs after head_sink are not supported")
+    for name in sorted(attributes.keys() - _UNUSED_ON_A_PLAIN_CACHE - _EPSILONS):
+        is_plain = attributes[name] == _PLAIN_CACHE.get(name)
+        supported_if(is_plain, f"the attribute {name} is not supported")
+    expect(bool(past_keys) == bool(past_values), "past_key and past_value go together")
+    queries, keys, values = _by_head(q, k, v, num_heads, kv_num_heads)
+    batch, _, length, _ = queries.shape
+
+    room = past_keys.shape[2] if past_keys else 0
+    total = _total_length(total_sequence_length, length, room)
+    longest = capacity = maximum(room, total)
+    if do_rotary:
+        expect(bool(cos and sin and cos.rank == 2), "do_rotary needs cos_cache and sin_cache")
+        assert cos
+        sizes().require(cos.shape[0], total, "cos_cache is shorter than total_sequence_length")
+        longest = minimum(longest, cos.shape[0])
+    if bias:
+        read_bias = bias_reader(bias, queries)
+        sizes().require(bias.shape[3], total, "attention_bias is too short")
+        longest = minimum(longest, bias.shape[3])
+    has_past = minimum(total - length, 1)  # a first prompt ignores whatever the cache holds
+    valid = _valid_lengths(seqlens_k, batch, maximum(has_past * length, 1), longest)
+
+    def past(sequence: Size) -> Size:
+        return maximum(has_past * (valid(sequence) - length), 0)
+
+    if do_rotary and cos and sin:
+        row_of = _angle_rows(positions, cos, (batch, length), past, has_past)
+        queries, keys = (rotate(x, cos, sin, row_of, rotary_interleaved) for x in (queries, keys))
+    keys = _appended(past_keys, cast(keys, q.dtype), past, capacity)
+    values = _appended(past_values, cast(values, q.dtype), past, capacity)
+
+    def score(product: Expr, index: Shape) -> Expr:
+        capped = soft_capped(product * (scale or usual_scale(queries)), softcap)
+        return capped + read_bias(index) if bias else capped
+
+    has_sink = bool(sinks) or smooth_softmax == 1
+
+    def visible(sequence: Size, position: Size) -> tuple[Size, Size]:
+        end = past(sequence) + (position + 1 if causal else length)
+        if softcap or has_sink or q.dtype == "float16":
+            end = minimum(end, valid(sequence))  # here ORT's window stops where the padding starts
+        first = maximum(end - local_window_size, 0) if local_window_size >= 0 else 0
+        return first, minimum(end, valid(sequence))
+
+    def sink(head: Size) -> Expr:
+        return sinks[head].astype("float32") if sinks else const(0, "float32")
+
+    if sinks:
+        expect_shape(sinks, (num_heads,), "head_sink")
+    any_sink = sink if has_sink else None
+    y = join_heads(
+        attend(queries, keys, values, score, visible=visible, sink=any_sink, usual_keys=total)
+    )
+    return [as_half(y) if q.dtype == "float16" else y, keys, values]
+
+
+def _by_head(
+    q: Tensor, k: Tensor | None, v: Tensor | None, heads: int, groups: int
+) -> list[Tensor]:
+    """The new queries, keys and values, in float32."""
+    expect(q.rank == 3 and bool(k) == bool(v), "it needs Q, K and V of rank 3, apart or packed")
+    expect(groups > 0 and heads % groups == 0, "num_heads is no multiple of kv_num_heads")
+    if k and v:
+        supported_if(k.shape[1:2] != (0,), "keys that are all in the cache are not supported")
+        for x in (k, v):
+            expect_shape(x, replaced(q.shape, 2, q.shape[2] // heads * groups), "K or V")
+        parts = [cast(x, "float32") for x in (q, k, v)]
+    else:
+        size = q.shape[2] // (heads + 2 * groups)
+        parts = split_qkv(cast(q, "float32"), (heads * size, groups * size, groups * size))
+    return list(map(split_heads, parts, (heads, groups, groups)))
+
+
+def _total_length(given: Tensor, length: Size, room: Size) -> Size:
+    sizes().same(given.size, 1, "the size of total_sequence_length and 1")
+    (total,) = as_sizes(given, "total_sequence_length")
+    sizes().require(total, maximum(length, 1), "total_sequence_length is below the input's length")
+    sizes().require(room + length, total, "total_sequence_length exceeds the past and the input")
+    return total
+
+
+def _valid_lengths(
+    last: Tensor, batch: Size, shortest: Size, longest: Size
+) -> Callable[[Size], Size]:
+    """Reads each sequence's length after this step, from the position of its last token."""
+    sizes().same(last.size, batch, "the size of seqlens_k and the batch")
+    last = reshape(last, (batch,))
+
+    def is_bad(position: Expr) -> Expr:
+        return (position.astype("int64") < shortest - 1) | (position.astype("int64") >= longest)
+
+    check(last, is_bad, "seqlens_k holds {value}, which does not fit the input and the cache")
+    return lambda sequence: as_index(clamp(last[sequence].astype("int64") + 1, shortest, longest))
+
+
+def _angle_rows(
+    given: Tensor | None, cos: Tensor, shape: Shape, past: Callable[[Size], Size], has_past: Size
+) -> RowOfAngles:
+    if given is None:
+        return lambda sequence, position: (past(sequence) + position,)
+    expect(given.rank == 2, "position_ids is not a matrix")
+    sizes().same(given.shape[0], shape[0], "the batch sizes of position_ids and the input")
+    sizes().require(given.shape[1], shape[1], "position_ids is shorter than the input")
+    # A first prompt counts on from the first element.
+    positions = compute(
+        shape, lambda b, s: guarded(below(0, has_past), given[b, s], given[0, 0] + s)
+    )
+    return looked_up(positions, cos)
+
+
+def _appended(
+    old: Tensor | None, new: Tensor, past: Callable[[Size], Size], capacity: Size
+) -> Tensor:
+    """The valid rows of the old cache, then the new ones. The rest are zeros, unless in place."""
+    shape = replaced(new.shape, 2, capacity)
+    if old is None:
+        return new  # without a past, the capacity is the input's length
+    supported_if(old.dtype == new.dtype, "a quantised cache is not supported")
+    expect_shape(old, replaced(shape, 2, old.shape[2]), "a past")
+    cache = carried_over(old, shape, lambda index: below(index[2], past(index[0])))
+    overwrite(cache, new, lambda index: replaced(index, 2, past(index[0]) + index[2]))
+    return cache

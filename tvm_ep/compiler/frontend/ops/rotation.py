@@ -1,0 +1,100 @@
+"""Rotary position embeddings, as ONNX and as ORT spell them."""
+
+from collections.abc import Callable
+
+from tvm_ep.compiler.frontend.ops.heads import join_heads, split_heads
+from tvm_ep.compiler.frontend.ops.indexing import checked
+from tvm_ep.compiler.frontend.ops.operands import expect, expect_shape, scalar, supported_if
+from tvm_ep.compiler.frontend.ops.registry import lowers
+from tvm_ep.compiler.ir.expr import Expr, below, guarded, lift
+from tvm_ep.compiler.ir.graph import Tensor, sizes
+from tvm_ep.compiler.ir.sizes import Shape, Size
+from tvm_ep.compiler.ir.tensors import check, compute
+
+RowOfAngles = Callable[[Size, Size], Shape]
+"""From a sequence and a position in it, to the index of a row in the tables of cos and sin."""
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, row_of: RowOfAngles, interleaved: int) -> Tensor:
+    """Of [batch, head, position, feature]. The tables have a column for each pair that turns."""
+    expect_shape(sin, cos.shape, "the cache of sines")
+    half = cos.shape[-1]
+    sizes().require(x.shape[3], 2 * half, "the caches of angles are wider than half a head")
+
+    def element(sequence: Size, head: Size, position: Size, i: Size) -> Expr:
+        def feature(j: Size) -> Expr:
+            return x[sequence, head, position, j]
+
+        def turned(pair: Size, partner: Size, sign: Expr | int) -> Expr:
+            cosine, sine = (t[(*row_of(sequence, position), pair)] for t in (cos, sin))
+            own, other = feature(i), feature(partner)
+            return own * cosine.astype(x.dtype) + other * sine.astype(x.dtype) * sign
+
+        if interleaved:
+            value = turned(i // 2, i + 1 - 2 * (i % 2), lift(2 * (i % 2) - 1, x.dtype))
+        else:
+            value = guarded(below(i, half), turned(i, i + half, -1), turned(i - half, i - half, 1))
+        return guarded(below(i, 2 * half), value, feature(i))
+
+    return compute(x.shape, element)
+
+
+def looked_up(positions: Tensor, table: Tensor) -> RowOfAngles:
+    expect(table.rank == 2, "a cache of angles is not a matrix")
+    check(positions, lambda position: position < 0, "position {value} is negative")
+    lookup = checked(positions, table.shape[0])
+    return lambda sequence, position: (lookup((sequence, position)),)
+
+
+@lowers("RotaryEmbedding")
+def rotary_embedding(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Tensor:
+    by_head = split_heads(x, num_heads)
+    batch, _, length, width = by_head.shape
+    half = (rotary_embedding_dim or width) // 2
+    row_of = looked_up(positions, cos) if positions else lambda *index: index
+    outer = positions.shape if positions else cos.shape[:-1]
+    expect(len(outer) == 2, "the angles are not by sequence and position")
+    for actual, expected in zip((*outer, cos.shape[-1]), (batch, length, half), strict=True):
+        sizes().same(actual, expected, "the actual and the expected size of a cache of angles")
+    y = rotate(by_head, cos, sin, row_of, interleaved)
+    return y if x.rank == 4 else join_heads(y)
+
+
+@lowers("com.microsoft.RotaryEmbedding")
+def ort_rotary_embedding(
+    x: Tensor,
+    positions: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: int = 0,
+    scale: float = 1.0,  # ORT ignores it
+) -> Tensor:
+    supported_if(not is_packed_batching, "packed batching is not supported")
+    expect(x.rank in (3, 4) and cos.rank == 2, "the input or a cache has the wrong rank")
+    by_head = split_heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
+    batch, _, length, _ = by_head.shape
+    if positions.rank < 2:
+        first = scalar(positions)
+        positions = compute((batch, length), lambda _, position: first + position)
+    y = rotary_embedding(
+        by_head,
+        cos,
+        sin,
+        positions,
+        interleaved=interleaved,
+        rotary_embedding_dim=rotary_embedding_dim,
+    )
+    return y if x.rank == 4 else join_heads(y)
