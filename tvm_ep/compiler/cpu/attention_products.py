@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from tvm_ep.compiler.cpu.microkernel import Tile
 from tvm_ep.compiler.cpu.transposing import can_transpose, transpose_strip
-from tvm_ep.compiler.ir.axes import is_dense_along
-from tvm_ep.compiler.ir.expr import Expr, Pointer, below, const, fma, guarded, reduce
-from tvm_ep.compiler.ir.sizes import Axis, Size, ceildiv, minimum, round_up
+from tvm_ep.compiler.ir.axes import is_dense_along, reads
+from tvm_ep.compiler.ir.expr import Expr, Pointer, address_of, below, const, fma, guarded, reduce
+from tvm_ep.compiler.ir.sizes import Axis, Size, axes_of, ceildiv, minimum, round_up
 from tvm_ep.compiler.ir.term import substitute
 
 if TYPE_CHECKING:
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 
 _RUN = 64  # steps whose part of a matrix stays in the first-level cache for all the rows
 _CHAINS = 4  # of multiply-adds, that hide each other's latency
+_AHEAD = 24  # keys or values between the one that is read and the one that is prefetched
+_CACHE_LINE = 64
 _QUAD = 4  # lanes among which a shuffle is cheap on every CPU
 
 
@@ -37,6 +41,15 @@ class Matrix:
         """Whether it is the steps that are dense in memory."""
         element = self.element
         return is_dense_along(element, self.step) and not is_dense_along(element, self.column)
+
+    def prefetch(self, code: CodeWriter, step: Size, column: Size) -> None:
+        """What a vector will read there. A cache that is far away then arrives much sooner."""
+        for read in reads(self[step, column])[:1]:
+            lane = next((a for a in axes_of(step + column) if a not in code.bound), None)
+            start = substitute(address_of(read), {lane: 0}) if lane else address_of(read)
+            size = (lane.extent if lane else 1) * np.dtype(read.dtype).itemsize
+            for offset in range(0, size, _CACHE_LINE):
+                code.prefetch(start + offset)
 
     def part(self, axis: Axis, first: Size, count: Size) -> Matrix:
         narrow = Axis(count)
@@ -132,6 +145,7 @@ def _by_scaled_rows(code: CodeWriter, rows: Rows, matrix: Matrix, group: int) ->
         for j in code.vectors(columns, width):
             totals = code.variables([zero] * group, j)
             with code.loop(minimum(steps - run * _RUN, _RUN), run * _RUN) as step:
+                matrix.prefetch(code, step + _AHEAD, j)
                 right = code.variable(matrix[step, j].astype(zero.dtype))
                 for left, total in zip(lefts, totals, strict=True):
                     code.assign(total, fma(left[step], right, total))
@@ -152,6 +166,7 @@ def _by_dot_products(code: CodeWriter, rows: Rows, matrix: Matrix, group: int) -
             totals = [code.variables([const(0, dtype)] * group, lane) for _ in range(count)]
             for step in code.masked_vectors(steps, lane):
                 for j, of_column in enumerate(totals):
+                    matrix.prefetch(code, step, first + j + _AHEAD)
                     right = code.variable(matrix[step, first + j].astype(dtype))
                     for left, total in zip(lefts, of_column, strict=True):
                         code.assign(total, fma(left[step], right, total))

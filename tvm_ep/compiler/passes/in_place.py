@@ -27,8 +27,8 @@ def update_in_place(graph: Graph) -> None:
         if is_free and order.delay(writer, [s for s in uses.readers[state] if s is not writer]):
             graph.in_place[output] = state
     if graph.in_place:
-        results = {*graph.outputs, graph.status}
-        graph.steps = order.by_demand([s for s in graph.steps if not results.isdisjoint(s.writes)])
+        finished = [step for output in graph.outputs for step in uses.writers[output][-1:]]
+        graph.steps = order.by_demand([*finished, *uses.writers[graph.status]])
 
 
 def _likely_pairs(graph: Graph, uses: Uses) -> Iterator[tuple[Tensor, Tensor]]:
