@@ -15,6 +15,7 @@ from tvm_ep.compiler.passes.epilogues import fuse_epilogues
 from tvm_ep.compiler.passes.in_place import update_in_place
 from tvm_ep.compiler.passes.inline import inline
 from tvm_ep.compiler.passes.layout import lay_out
+from tvm_ep.compiler.passes.narrowing import narrow
 from tvm_ep.compiler.passes.prune import prune
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.compiler.tvm_import import import_tvm
@@ -29,6 +30,7 @@ BACKEND: Backend = CpuBackend()
 def passes_for(backend: Backend) -> tuple[Callable[[Graph], None], ...]:
     return (
         prune,
+        narrow,
         backend.choose_algorithms,
         prune,
         fuse_epilogues,

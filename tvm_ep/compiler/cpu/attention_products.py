@@ -47,7 +47,7 @@ class Matrix:
         for read in reads(self[step, column])[:1]:
             lane = next((a for a in axes_of(step + column) if a not in code.bound), None)
             start = substitute(address_of(read), {lane: 0}) if lane else address_of(read)
-            size = (lane.extent if lane else 1) * np.dtype(read.dtype).itemsize
+            size = (int(lane.high) + 1 if lane else 1) * np.dtype(read.dtype).itemsize
             for offset in range(0, size, _CACHE_LINE):
                 code.prefetch(start + offset)
 
