@@ -13,7 +13,7 @@ from tvm_ep.compiler.frontend.ops import control
 from tvm_ep.compiler.frontend.ops.registry import operator_for
 from tvm_ep.compiler.ir.assumptions import Assumptions, MismatchError, UnsupportedError
 from tvm_ep.compiler.ir.graph import Graph, Tensor, weight
-from tvm_ep.compiler.ir.sizes import Size, Symbol
+from tvm_ep.compiler.ir.sizes import Size, Sym, Symbol
 from tvm_ep.compiler.ir.tensors import constant, copy, from_sizes
 from tvm_ep.compiler.ir.term import walk
 from tvm_ep.compiler.settings import Settings
@@ -22,6 +22,10 @@ from tvm_ep.runtime.recipe import Array, Recipe
 
 Scope = MutableMapping[str, "Tensor | UnsupportedError"]
 """Each name's tensor, or why the compiler has none for it."""
+
+
+_DEEPEST_SIZE = 250  # real models reach 10; far deeper ones would overflow Python's stack
+_LONGEST_RECIPE = 64  # steps, with repeats: a chain of Add(w, w) doubles them at each node
 
 
 def label(node: onnx.NodeProto) -> str:
@@ -67,6 +71,11 @@ class Lowering:
         self.graph.sizes.node = f"{node.op_type} node '{label(node)}'"
 
     def _settle(self, tensor: Tensor, name: str) -> Tensor:
+        values = () if tensor.content is None else tensor.content.flat
+        if any(isinstance(n, Sym) and n.depth > _DEEPEST_SIZE for n in (*tensor.shape, *values)):
+            raise UnsupportedError(f"its sizes follow from others in over {_DEEPEST_SIZE} steps")
+        if tensor.recipe and not tensor.is_weight and _is_long(tensor.recipe):
+            tensor.recipe = None  # so it is computed in each run
         if tensor.content is None and signature.may_hold_sizes(tensor):
             shape = tensor.static_shape
             symbols = [Symbol(f"value{i}", signed=True) for i in range(math.prod(shape))]
@@ -108,6 +117,15 @@ class Lowering:
         if not self.graph.sizes.consulted.isdisjoint(self.origins.keys() - known):
             raise UnsupportedError("a shape in a branch depends on values computed there")
         return [find(scope, output.name) for output in body.output]
+
+
+def _is_long(recipe: Recipe) -> bool:
+    steps = [recipe]
+    for step in steps:
+        steps += step.operands
+        if len(steps) > _LONGEST_RECIPE:
+            return True
+    return False
 
 
 def find(scope: Scope, name: str) -> Tensor:

@@ -51,6 +51,8 @@ class Assumptions:
 
     @staticmethod
     def _replace(size: Size, symbols: Mapping[Symbol, Size]) -> Size:
+        if isinstance(size, Symbol):
+            return symbols.get(size, size)
         return rewrite(size, lambda term, _: symbols.get(term))
 
     def _guard(self, size: Size, exact: bool, complaint: str = "") -> None:

@@ -20,9 +20,9 @@ class Term:
     def __init__(self, args: tuple[Any, ...]) -> None:
         self.args = args
         self.serial = next(_serials)
-        self.axes: frozenset[Any] = frozenset().union(
-            *(arg.axes for arg in args if isinstance(arg, Term))
-        )
+        inner = [arg for arg in args if isinstance(arg, Term)]
+        self.axes: frozenset[Any] = frozenset().union(*(arg.axes for arg in inner))
+        self.depth: int = 1 + max((arg.depth for arg in inner), default=0)
 
     def rebuild(self, args: tuple[Any, ...]) -> Any:
         """The same operation on other arguments, simplified anew."""

@@ -1,12 +1,14 @@
 """A kernel as a C function, `int kernel(const int64_t *arguments, task, tasks)`.
 
-Its tensors and its unknown sizes become arguments, so equal kernels are one function.
+Its tensors, where it starts in each, and its unknown sizes become arguments. So kernels that differ
+in nothing else are one function.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +17,23 @@ from tvm_ep.compiler.backend import Kernel
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.expr import Expr, Pointer
 from tvm_ep.compiler.ir.graph import Tensor
-from tvm_ep.compiler.ir.sizes import Polynomial, Size, SizeFunction, Symbol
+from tvm_ep.compiler.ir.sizes import (
+    Monomial,
+    Polynomial,
+    Size,
+    SizeFunction,
+    Sym,
+    Symbol,
+    bounds,
+    product,
+    terms_of,
+    total,
+)
 from tvm_ep.compiler.ir.term import Term, parts, rewrite, walk
 from tvm_ep.compiler.tir.code import CodeWriter, Routine, symbol_for
 
 _SCRATCH_ARGUMENTS = 2  # come first: its address, and the bytes of each task
+_MOST_SIZES_IN_A_SUM = 8  # a longer one, such as the width of many joined inputs, is one argument
 
 
 @functools.cache
@@ -50,23 +64,54 @@ class TirFunction:
 
 
 def instantiate(kernel: Kernel) -> Instance:
-    parameters: dict[Tensor | Size, Symbol] = {}
+    parameters: dict[tuple[Tensor | Size, Tensor | None], Symbol] = {}
+    starts: dict[Tensor, Size] = {}
 
-    def parameter(argument: Tensor | Size, signed: bool = False) -> Symbol:
-        return parameters.setdefault(argument, _parameter(len(parameters), signed))
+    def parameter(
+        argument: Tensor | Size, signed: bool = False, owner: Tensor | None = None
+    ) -> Symbol:
+        return parameters.setdefault((argument, owner), _parameter(len(parameters), signed))
 
     def replace(term: Term, visit: Callable[[Any], Any]) -> Any:
         if isinstance(term, Expr) and term.op == "load":
             tensor, *index = term.args
-            return Pointer(parameter(tensor), tensor.dtype)[visit(tensor.offset(index))]
-        if not isinstance(term, Symbol | SizeFunction) or term.axes:
-            return None
-        is_data = any(isinstance(inner, Expr) for inner in walk(term))
-        return None if is_data else parameter(term, signed=term.low < 0)
+            pointer, offset = Pointer(parameter(tensor), tensor.dtype), tensor.offset(index)
+            # Other loads of the tensor keep their distance from the first, as constants.
+            start = starts.setdefault(tensor, _by_moving_part(offset).get((), 0))
+            moved = 0 if start == 0 else parameter(start, signed=True, owner=tensor)
+            return pointer[visit(offset - start) + moved]
+        if isinstance(term, Polynomial) and len(term.args) > _MOST_SIZES_IN_A_SUM:
+            return total(
+                product(map(visit, moving)) * shortened(factor, visit)
+                for moving, factor in _by_moving_part(term).items()
+            )
+        if isinstance(term, Symbol | SizeFunction) and _is_planned(term):
+            return parameter(term, signed=term.low < 0)
+        return None
+
+    def shortened(size: Size, visit: Callable[[Any], Any]) -> Size:
+        is_long = isinstance(size, Polynomial) and len(size.args) > _MOST_SIZES_IN_A_SUM
+        return parameter(size, signed=bounds(size)[0] < 0) if is_long else visit(size)
 
     general = rewrite(kernel, replace)
-    arguments = {symbol: argument for argument, symbol in parameters.items()}
+    arguments = {symbol: argument for (argument, _), symbol in parameters.items()}
     return Instance(symbol_for(_spell(general)), general, arguments)
+
+
+def _is_planned(size: Sym) -> bool:
+    """Whether it is known before the kernel starts: it depends on no loop and on no data."""
+    if isinstance(size, Symbol):
+        return True
+    return not size.axes and not any(isinstance(inner, Expr) for inner in walk(size))
+
+
+def _by_moving_part(size: Size) -> dict[Monomial, Size]:
+    """The size as a sum of what moves in the kernel, each times a factor that does not."""
+    terms = defaultdict(list)
+    for monomial, coefficient in terms_of(size).items():
+        moving = tuple(atom for atom in monomial if not _is_planned(atom))
+        terms[moving].append(product([coefficient, *(a for a in monomial if a not in moving)]))
+    return {moving: total(factors) for moving, factors in terms.items()}
 
 
 def _spell(kernel: Kernel) -> str:
