@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.compiler.channel_orders import channels
 from tests.compiler.fuzz.scale import compiles
 from tests.compiler.fuzz.trial import draw_options
 from tests.support import Weight, check, node_model, parse, random
@@ -65,6 +66,7 @@ def recurrence(rng):
 @pytest.mark.parametrize("make", [convolution, product, attention, recurrence])
 @compiles(3)
 @given(seed=st.integers(0, 2**32))
+@channels("last")
 def test_any_knobs_give_the_answers_of_ort(make, seed):
     rng = np.random.default_rng(seed)
     (model, feeds), options = make(rng), draw_options(rng)

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.compiler.channel_orders import ORDERS, channels
 from tests.compiler.fuzz import trial
 from tests.compiler.fuzz.graphs import random_graph
 from tests.compiler.fuzz.operators import FAMILIES, single_operator
@@ -19,8 +20,9 @@ seeds = st.integers(0, 2**32)
 def assert_like_ort(rng, make, count):
     pieces, options = trial.draw_pieces(rng, make, count), trial.draw_options(rng)
     assert pieces, "the generator made nothing that both providers run"
-    found = trial.failures(pieces, **options)
-    assert not found, "\n\n".join(f"{options}\n{piece}\n{error}" for piece, error in found)
+    with channels(order := rng.choice(ORDERS)):
+        found = trial.failures(pieces, **options)
+    assert not found, "\n\n".join(f"{options} {order}\n{piece}\n{error}" for piece, error in found)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -3,6 +3,7 @@
 from tvm_ep.compiler.backend import Kernel
 from tvm_ep.compiler.cpu import convolution, matmul, zero_points
 from tvm_ep.compiler.cpu.attention import BlockedAttention
+from tvm_ep.compiler.cpu.channel_order import use_planar_kernels
 from tvm_ep.compiler.cpu.declining import reason_to_decline
 from tvm_ep.compiler.cpu.kernel import TiledKernel
 from tvm_ep.compiler.cpu.loops import SerialCheck, SerialUpdate, VectorLoops
@@ -39,6 +40,7 @@ class CpuBackend:
         return reason_to_decline(computation)
 
     def choose_algorithms(self, graph: Graph) -> None:
+        use_planar_kernels(graph, resolve_target(graph.settings.target))
         for step in graph.rebuilding():
             if isinstance(step.computation, TensorOperation):
                 graph.define(step.writes[0], _by_algorithm, step.computation)

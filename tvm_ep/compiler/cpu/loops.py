@@ -7,16 +7,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Kernel
-from tvm_ep.compiler.cpu.transposing import can_transpose, transpose_strip
-from tvm_ep.compiler.ir.axes import is_dense_along, merge_axes, reads, split_axes
+from tvm_ep.compiler.cpu.columns import column_reductions, emit_by_rows
+from tvm_ep.compiler.cpu.transposing import axis_to_read_along, emit_transposed
+from tvm_ep.compiler.ir.axes import is_dense_along, merge_axes, split_axes
 from tvm_ep.compiler.ir.expr import Expr, below, lift, reduce, reductions, where
 from tvm_ep.compiler.ir.loops import Check, Loops, Update
 from tvm_ep.compiler.ir.sizes import (
     Axis,
     Size,
     bounds,
-    ceildiv,
-    minimum,
     product,
     stride,
     total,
@@ -32,8 +31,6 @@ _COST_OF_A_PASS = 8  # of an element's trip through memory, in multiply-adds
 _FEW_ROWS = 8
 _LONG_ROW = 1024
 _SHORT_REDUCTION = 8
-_NARROWEST_TILE = 4  # below it, gathering is cheaper than transposing
-_STRIP_LENGTH = 128
 
 
 @dataclass(frozen=True)
@@ -53,8 +50,11 @@ class VectorLoops(Loops, Kernel):
         if not axes:
             code.store(*both)
             return
-        if across := _dense_instead(both[1], axes):
-            _emit_transposed(code, both, axes, across)
+        if across := axis_to_read_along(both[1], axes):
+            emit_transposed(code, *both, axes, across)
+            return
+        if down_columns := column_reductions(code, both[1], axes[-1]):
+            emit_by_rows(code, *both, axes, down_columns)
             return
         width = self._width(code, both[1], axes[-1])
         outer, last = (axes[:-1], axes[-1]) if width > 1 else (axes, Axis(1))
@@ -87,42 +87,6 @@ class VectorLoops(Loops, Kernel):
             return code.wide
         long_axes = (a for r in inner for a in r.args[2:] if typical(a.extent) >= _SHORT_REDUCTION)
         return 1 if any(is_dense_along(tuple(inner), axis) for axis in long_axes) else code.lanes
-
-
-def _dense_instead(value: Expr, axes: list[Axis]) -> Axis | None:
-    """The axis along which the operands are dense, if they would be gathered along the last."""
-    moving = tuple(read for read in reads(value) if axes[-1] in read.axes)
-    if (
-        reductions(value)
-        or not can_transpose(value)
-        or bounds(axes[-1].extent)[1] < _NARROWEST_TILE
-    ):
-        return None
-    if any(stride(read.args[1], axes[-1]) == 1 and len(read.axes) > 1 for read in moving):
-        return None
-    wide = (axis for axis in axes[:-1] if bounds(axis.extent)[1] >= _NARROWEST_TILE)
-    found = (axis for axis in wide if is_dense_along(moving, axis))
-    return None if len(moving) == 1 and is_dense_along(moving, axes[-1]) else next(found, None)
-
-
-def _emit_transposed(
-    code: CodeWriter, both: tuple[Expr, Expr], axes: list[Axis], across: Axis
-) -> None:
-    """A long last axis is taken in runs, so that the lines of a run stay in the cache."""
-    others = [axis for axis in axes[:-1] if axis is not across]
-    last = axes[-1]
-    length = last.extent if bounds(last.extent)[1] <= _LONG_ROW else _STRIP_LENGTH
-    runs = ceildiv(last.extent, length) if length != last.extent else 1
-    outer, strips = [*(axis.extent for axis in others), runs], ceildiv(across.extent, code.lanes)
-    with (
-        code.shared(outer, strips) as ((*index, run), start, count),
-        code.loop(count, start) as strip,
-    ):
-        part = Axis(
-            length if runs == 1 else code.index(minimum(last.extent - run * length, length))
-        )
-        at = dict(zip(others, index, strict=True)) | {last: run * length + part}
-        transpose_strip(code, *substitute(both, at), across, part, strip)
 
 
 def _outermost(value: Expr, axes: list[Axis]) -> list[Expr]:

@@ -6,18 +6,20 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Kernel
-from tvm_ep.compiler.ir.expr import Expr, apply, as_index, below, const, guarded, lift
-from tvm_ep.compiler.ir.sizes import Size, minimum
+from tvm_ep.compiler.ir.expr import Expr, Pointer, apply, below, const, lift, reduce, where
+from tvm_ep.compiler.ir.sizes import Axis, Size, bounds, ceildiv, minimum, round_up
 from tvm_ep.compiler.ir.term import substitute
 from tvm_ep.compiler.ir.top_k import TopK
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
-LARGEST_K = 128
+LARGEST_K = 512
 """Insertion takes time in proportion to k, where a heap takes its logarithm."""
 
-_COST_OF_A_CANDIDATE = 32  # in multiply-adds
+_COST_OF_A_CANDIDATE = 16  # in multiply-adds
+_BLOCK = 32  # candidates, which are passed over together if none beats the k-th best
+_EMPTY = -1  # the position of a place that has no entry yet
 
 
 @dataclass(frozen=True)
@@ -31,24 +33,60 @@ class InsertionTopK(TopK, Kernel):
         return (a > b) | (apply("is_nan", a) & b.equals(b)) if a.is_float else a > b
 
     def emit(self, code: CodeWriter) -> None:
-        k = self.place.extent
-        # One more than k, for the entry that drops off the end.
-        values, positions = code.scratch(self.value.dtype, k + 1), code.scratch("int64", k + 1)
+        k, length = self.place.extent, self.column.extent
+        position_type = "int32" if bounds(length)[1] < 2**31 else "int64"
+        # With a vector to spare on each side, so that whole ones can be moved down a place.
+        room = k + 2 * code.lanes
+        values, positions = (
+            code.scratch(dtype, room) + code.lanes for dtype in (self.value.dtype, position_type)
+        )
         start, count = code.share(self.row.extent)
-        with code.loop(count, start) as row:
-            with code.loop(self.column.extent) as column:
-                candidate = code.variable(
-                    substitute(self.value, {self.row: row, self.column: column})
-                )
-                free = code.variable(lift(minimum(column, k)))
-                at = as_index(free)
-                moves_up = self._beats(candidate, values[at - 1])
-                with code.repeat(guarded(below(0, at), moves_up, const(False, "bool"))):
-                    code.store(values[at], values[at - 1])
-                    code.store(positions[at], positions[at - 1])
-                    code.assign(free, free - 1)
-                code.store(values[at], candidate)
-                code.store(positions[at], lift(column))
+        with code.when(below(0, k)), code.loop(count, start) as row:
+            for place in code.vectors(round_up(k, code.lanes)):
+                code.store(positions[place], const(_EMPTY, position_type))
+            self._scan(code, values, positions, row)
             for place in code.vectors(k):
                 for store, found in zip(self.stores, (values, positions), strict=True):
-                    code.store(substitute(store, {self.row: row, self.place: place}), found[place])
+                    at = {self.row: row, self.place: place}
+                    code.store(substitute(store, at), found[place].astype(store.dtype))
+
+    def _scan(self, code: CodeWriter, values: Pointer, positions: Pointer, row: Size) -> None:
+        k, length = self.place.extent, self.column.extent
+
+        def candidate(column: Size) -> Expr:
+            return substitute(self.value, {self.row: row, self.column: column})
+
+        def beats_the_last(column: Size) -> Expr:
+            return self._beats(candidate(column), values[k - 1])
+
+        with code.loop(ceildiv(length, _BLOCK)) as block:
+            first, size = block * _BLOCK, minimum(length - block * _BLOCK, _BLOCK)
+            any_does = reduce("max", [size], lambda i: beats_the_last(first + i).astype("int32"))
+            with (
+                code.when(below(first, k) | (any_does > 0)),
+                code.loop(size, first) as column,
+                code.when(below(column, k) | beats_the_last(column)),
+            ):
+                self._insert(code, values, positions, code.variable(candidate(column)), column)
+
+    def _insert(
+        self, code: CodeWriter, values: Pointer, positions: Pointer, candidate: Expr, column: Size
+    ) -> None:
+        """Each entry that it beats moves down a place. No branch depends on the values."""
+        lane = code.lane(self.place.extent, code.lanes)
+        width = lane.extent if isinstance(lane, Axis) else 1
+        vectors = ceildiv(minimum(column + 1, self.place.extent), width)
+        with code.loop(vectors) as number:
+            place = (vectors - 1 - number) * width + lane
+            gives_way, above_gives_way = (
+                self._beats(candidate, values[at]) | positions[at].equals(_EMPTY)
+                for at in (place, place - 1)
+            )
+            above_gives_way &= lift(place, "int32") > 0
+            pairs = (values, candidate), (positions, lift(column, positions.dtype))
+            moved = [
+                where(gives_way, where(above_gives_way, old[place - 1], new), old[place])
+                for old, new in pairs
+            ]
+            for (old, _), new in zip(pairs, code.variables(moved), strict=True):
+                code.store(old[place], new)

@@ -1,42 +1,87 @@
-"""Moves data between two axes that are each dense on one side, a square of vectors at a time."""
+"""Loop nests that read along one axis and write along another, a square of vectors at a time."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tvm_ep.compiler.ir.expr import Expr, Pointer
-from tvm_ep.compiler.ir.sizes import Axis, Size, ceildiv, minimum
+from tvm_ep.compiler.ir.axes import is_dense_along, reads
+from tvm_ep.compiler.ir.expr import (
+    FALSE,
+    Expr,
+    Pointer,
+    address_of,
+    below,
+    lift,
+    reductions,
+    where,
+)
+from tvm_ep.compiler.ir.sizes import Axis, Size, bounds, ceildiv, minimum, product, stride
 from tvm_ep.compiler.ir.term import substitute
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
+_NARROWEST = 4  # below it, gathering is cheaper than transposing
+_RUN = 256  # elements: long enough to stream, and few enough lines to stay in the cache
+_SQUARES_AHEAD = 2
+_BYTES_IN_A_SQUARE = 16  # along a side: x86's byte shuffles stay within that many
+_CARRIERS = {1: "uint8", 2: "uint16", 4: "float32", 8: "float64"}  # by their size
+
+
+def axis_to_read_along(value: Expr, axes: Sequence[Axis]) -> Axis | None:
+    """The axis along which the operands are dense, if they would be gathered along the last."""
+    *others, last = axes
+    moving = tuple(read for read in reads(value) if last in read.axes)
+    if bounds(last.extent)[1] < _NARROWEST:
+        return None
+    if any(stride(read.args[1], last) == 1 and len(read.axes) > 1 for read in moving):
+        return None
+    if len(moving) == 1 and is_dense_along(moving, last):
+        return None
+    for axis in others:
+        # Any other reduction is better computed once, outside the loops that it ignores.
+        are_elementwise = all({axis, last} <= each.axes for each in reductions(value))
+        if bounds(axis.extent)[1] > _NARROWEST and is_dense_along(moving, axis) and are_elementwise:
+            return axis
+    return None
+
+
+def emit_transposed(
+    code: CodeWriter, store: Expr, value: Expr, axes: Sequence[Axis], read: Axis
+) -> None:
+    """The inner loop takes a run of the shorter axis, so that few lines are open at once."""
+    written, itemsize = axes[-1], np.dtype(value.dtype).itemsize
+    others = [axis for axis in axes[:-1] if axis is not read]
+    inner, outer = sorted((written, read), key=lambda axis: bounds(axis.extent)[1])
+    side = _BYTES_IN_A_SQUARE if itemsize == 1 else code.target.lanes(max(itemsize, 4))
+    while side > _NARROWEST and side // 2 >= bounds(inner.extent)[1]:
+        side //= 2
+    is_large = bounds(product(a.extent for a in axes))[1] * itemsize > code.target.cache_bytes // 2
+    squares, per_run = ceildiv(inner.extent, side), _RUN // side
+    extents = [*(axis.extent for axis in others), ceildiv(squares, per_run)]
+    with (
+        code.shared(extents, ceildiv(outer.extent, side)) as ((*index, run), start, count),
+        code.loop(count, start) as strip,
+        code.loop(minimum(squares - run * per_run, per_run), run * per_run) as number,
+    ):
+        store, value = substitute((store, value), dict(zip(others, index, strict=True)))
+        corner = {outer: strip * side, inner: number * side}
+        if is_large:
+            ahead = corner | {outer: (strip + _SQUARES_AHEAD) * side}
+            _prefetch(code, [store], ahead, read, side)
+            _prefetch(
+                code, [r for r in reads(value) if {read, written} <= r.axes], ahead, written, side
+            )
+        _move_square(code, store, value, read, written, corner, side)
+
 
 def can_transpose(value: Expr) -> bool:
+    """With `transpose_strip`."""
     return np.dtype(value.dtype).itemsize <= 4
-
-
-@dataclass(frozen=True)
-class _Transpose:
-    """A square in place. Each round swaps the off-diagonal blocks of one size."""
-
-    def emit(self, code: CodeWriter, address: Size) -> None:
-        side, square = code.lanes, Pointer(address, "float32")
-        lane = code.lane(side, side)
-        rows = code.variables([square[i * side + lane] for i in range(side)])
-        block = side // 2
-        while block:
-            for i in (i for i in range(side) if not i & block):
-                upper = [j - block + side if j & block else j for j in range(side)]
-                pair = rows[i], rows[i + block]
-                rows[i] = code.shuffle(*pair, upper)
-                rows[i + block] = code.shuffle(*pair, [j + block for j in upper])
-            block //= 2
-        for i, row in enumerate(rows):
-            code.store(square[i * side + lane], row)
 
 
 def transpose_strip(
@@ -44,19 +89,92 @@ def transpose_strip(
 ) -> None:
     """Stores a value for all of the axis `written`, and one vector of the axis `read`."""
     side = code.lanes
-    square = code.scratch("float32" if value.is_float else "int32", side * side)
+    with code.loop(ceildiv(written.extent, side)) as number:
+        corner = {read: strip * side, written: number * side}
+        _move_square(code, store, value, read, written, corner, side)
 
-    def part(axis: Axis, number: Size) -> Size:
-        return side if axis.extent % side == 0 else minimum(axis.extent - number * side, side)
 
-    with code.loop(ceildiv(written.extent, side)) as block:
-        height, width = part(read, strip), part(written, block)
-        with code.loop(width) as j:
-            for i in code.vectors(height):
-                at = {read: strip * side + i, written: block * side + j}
-                code.store(square[j * side + i], substitute(value, at).astype(square.dtype))
-        code.call(_Transpose(), square.address)
-        with code.loop(height) as i:
-            for j in code.vectors(width):
-                at = {read: strip * side + i, written: block * side + j}
-                code.store(substitute(store, at), square[i * side + j].astype(value.dtype))
+def _prefetch(
+    code: CodeWriter, places: Sequence[Expr], corner: dict[Axis, Size], across: Axis, side: int
+) -> None:
+    """A square's lines are far apart, which the hardware's prefetchers do not follow."""
+    with code.loop(side) as i:
+        for place in places:
+            if not reads(place.args):  # an index that is data could not be read beyond the end
+                code.prefetch(substitute(address_of(place), corner | {across: corner[across] + i}))
+
+
+def _move_square(
+    code: CodeWriter,
+    store: Expr,
+    value: Expr,
+    read: Axis,
+    written: Axis,
+    corner: dict[Axis, Size],
+    side: int,
+) -> None:
+    """Values that must be computed go through scratch, as do the squares at the edges."""
+    square, itemsize = code.scratch(value.dtype, side * side), np.dtype(value.dtype).itemsize
+    height, width = (
+        side if axis.extent % side == 0 else minimum(axis.extent - corner[axis], side)
+        for axis in (read, written)
+    )
+    is_whole = below(side - 1, height) & below(side - 1, width)
+
+    def rows_of(place: Expr, along: Axis, across: Axis) -> tuple[Expr, Size, Size]:
+        """Whether the square's rows are vectors in memory; then their address and pitch."""
+        pitch = stride(place.args[1], across) if place.op == "read" else None
+        if pitch is None or stride(place.args[1], along) != 1:
+            return FALSE, square.address, side
+        address = where(is_whole, lift(substitute(address_of(place), corner)), square.address)
+        return is_whole, code.integer(address), code.integer(where(is_whole, lift(pitch), side))
+
+    is_read_in_place, *source = rows_of(value, read, written)
+    is_written_in_place, *destination = rows_of(store, written, read)
+    with code.when(~is_read_in_place), code.loop(width) as j:
+        for i in code.vectors(height, side):
+            at = {read: corner[read] + i, written: corner[written] + j}
+            code.store(square[j * side + i], substitute(value, at))
+    code.call(_Transpose(_CARRIERS[itemsize], side), *source, *destination)
+    with code.when(~is_written_in_place), code.loop(height) as i:
+        for j in code.vectors(width, side):
+            at = {read: corner[read] + i, written: corner[written] + j}
+            code.store(substitute(store, at), square[i * side + j])
+
+
+@dataclass(frozen=True)
+class _Transpose:
+    """A square, which may be its own destination."""
+
+    dtype: str
+    side: int
+
+    def emit(self, code: CodeWriter, *arguments: Size) -> None:
+        source, source_pitch, destination, destination_pitch = arguments
+        side, lane = self.side, code.lane(self.side, self.side)
+        rows = code.variables(
+            [Pointer(source, self.dtype)[i * source_pitch + lane] for i in range(side)]
+        )
+        for block in (side >> shift for shift in range(1, side.bit_length())):
+            rows = self._zip(code, rows) if self.dtype == "uint8" else self._swap(code, rows, block)
+        for i, row in enumerate(rows):
+            code.store(Pointer(destination, self.dtype)[i * destination_pitch + lane], row)
+
+    def _swap(self, code: CodeWriter, rows: list[Expr], block: int) -> list[Expr]:
+        """The off-diagonal blocks of one size."""
+        upper = [j - block + self.side if j & block else j for j in range(self.side)]
+        lower = [j + block for j in upper]
+        return [
+            code.shuffle(rows[i & ~block], rows[i | block], lower if i & block else upper)
+            for i in range(self.side)
+        ]
+
+    def _zip(self, code: CodeWriter, rows: list[Expr]) -> list[Expr]:
+        """Interleaves the two halves, which for bytes is one instruction a row."""
+        half = self.side // 2
+        picks = [j // 2 + j % 2 * self.side for j in range(2 * self.side)]
+        return [
+            code.shuffle(rows[i], rows[i + half], picks[start : start + self.side])
+            for i in range(half)
+            for start in (0, self.side)
+        ]

@@ -21,6 +21,7 @@ from tvm_ep.compiler.passes.uses import (
     Uses,
     count_divisions,
     count_operations,
+    is_rearrangement,
     joined,
     value_at,
 )
@@ -102,6 +103,8 @@ def _fits(step: Step, accesses: set[tuple[_Group, Expr, _Context]]) -> bool:
         return False
     (group,) = groups
     value = step.computation.value
+    if is_rearrangement(value):  # it was not dissolved as a view, so it is there for its order
+        return False
     repeats = len({load for _, load, _ in accesses})
     if (
         group.root.branch != step.branch

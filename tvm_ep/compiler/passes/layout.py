@@ -2,6 +2,7 @@
 
 A tensor takes the order in which its kernel makes it, and a loop nest follows its largest
 operand. So a convolution's channels-last layout carries on, and a Transpose costs nothing.
+Where two orders meet, a copy stands between them, since gathering would be many times slower.
 """
 
 import dataclasses
@@ -12,14 +13,16 @@ from tvm_ep.compiler.ir.computation import Computation, Row
 from tvm_ep.compiler.ir.expr import Expr
 from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, loads
 from tvm_ep.compiler.ir.loops import Loops
-from tvm_ep.compiler.ir.sizes import Axis, axes_of, stride, typical
+from tvm_ep.compiler.ir.sizes import Axis, axes_of, bounds, product, ravel, stride, typical
 from tvm_ep.compiler.ir.tensors import axes_in, new_index
 from tvm_ep.compiler.ir.term import Term, rewrite, walk
-from tvm_ep.compiler.passes.uses import MOST_DIVISIONS, Uses, count_divisions, value_at
+from tvm_ep.compiler.passes.uses import Uses, is_rearrangement, value_at
 
 T = TypeVar("T")
 
 _CHEAP = 4  # operations, in a definition that reads no memory
+_WORTH_A_COPY = 2048  # elements
+_FEWEST_LANES = 8
 
 
 def lay_out(graph: Graph) -> None:
@@ -49,6 +52,11 @@ def lay_out(graph: Graph) -> None:
             graph.add(Loops(copy[at], resolve(tensor[at]), axes_in([at[n] for n in copy.order])))
         return Row(copies[key][index], axis)
 
+    def with_dense_operands(kernel: Computation) -> Computation:
+        lane = kernel.nest[-1]
+        dense = {load: make_dense(Row(load), lane).element for load in _gathered(kernel)}
+        return dataclasses.replace(kernel, value=rewrite(kernel.value, lambda t, _: dense.get(t)))
+
     for output in graph.outputs:
         output.order = tuple(range(output.rank))
     for step in graph.rebuilding():
@@ -60,14 +68,63 @@ def lay_out(graph: Graph) -> None:
         is_free = result.order is None and result not in uses.pinned
         if uses.is_definition(step) and is_free and _is_view(kernel.value):
             views[result] = dataclasses.replace(step, computation=kernel)
+            continue
+        kernel = _ordered(kernel)
+        if not _has_lanes(kernel):
+            graph.add(kernel)
+        elif kernel.takes_epilogue and len(step.writes) == len(uses.writers[result]) == 1:
+            _add_with_dense_store(graph, with_dense_operands(kernel))
         else:
-            graph.add(_ordered(kernel))
+            graph.add(with_dense_operands(kernel))
+
+
+def _has_lanes(kernel: Computation) -> bool:
+    """Whether it computes vectors along its last axis, and enough of them to matter."""
+    if not (kernel.takes_epilogue or isinstance(kernel, Loops)) or not kernel.nest:
+        return False
+    is_large = bounds(kernel.store.args[0].size)[1] >= _WORTH_A_COPY
+    return is_large and bounds(kernel.nest[-1].extent)[1] >= _FEWEST_LANES
+
+
+def _gathered(kernel: Computation) -> list[Expr]:
+    """The large operands that lie across the kernel's vectors, and could be copied to lie along."""
+    lane, size = kernel.nest[-1], typical(product(axis.extent for axis in kernel.nest))
+    axes = kernel.store.axes
+    large = [load for load in loads(kernel.value) if lane in load.axes and axes <= load.axes]
+    if isinstance(kernel, Loops) and not any(_is_dense(load, lane) for load in large):
+        return []  # the loops themselves transpose
+    return [
+        load
+        for load in large
+        if not _is_dense(load, lane)
+        and load.axes == axes
+        and typical(load.args[0].size) <= 2 * size
+        and _could_be_dense(load, lane)
+    ]
+
+
+def _could_be_dense(element: Expr, axis: Axis) -> bool:
+    """In the order that has the moving indices last."""
+    tensor, *index = element.args
+    moving = [(i, size) for i, size in zip(index, tensor.shape, strict=True) if axis in axes_of(i)]
+    return bool(moving) and stride(ravel(*zip(*moving, strict=True)), axis) == 1
+
+
+def _add_with_dense_store(graph: Graph, kernel: Computation) -> None:
+    """An output's order is given. If it lies across the kernel's vectors, it is a copy."""
+    (result, *index), lane = kernel.store.args, kernel.nest[-1]
+    if _is_dense(kernel.store, lane) or not _could_be_dense(kernel.store, lane):
+        graph.add(kernel)
+        return
+    made, at = Tensor(result.shape, result.dtype), new_index(result.shape)
+    graph.add(_ordered(dataclasses.replace(kernel, store=made[index])))
+    graph.add(_ordered(Loops(result[at], made[at], axes_in(at))))
 
 
 def _is_view(value: Expr) -> bool:
     inner = [term for term in walk(value) if isinstance(term, Expr)]
     if value.op == "load":
-        return len(inner) == 1 and count_divisions(value) <= MOST_DIVISIONS
+        return is_rearrangement(value)
     return not any(term.op in ("load", "reduce") for term in inner) and len(inner) <= _CHEAP
 
 

@@ -57,5 +57,11 @@ def count_divisions(value: Any) -> int:
     return sum(isinstance(term, SizeFunction) and bool(term.axes) for term in walk(value))
 
 
+def is_rearrangement(value: Expr) -> bool:
+    """Whether it is just another tensor's element, at an index that is cheap to compute."""
+    is_lone_load = value.op == "load" and count_operations(value) == 1
+    return is_lone_load and count_divisions(value) <= MOST_DIVISIONS
+
+
 def joined(*steps: Step) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for step in steps for name in step.nodes))

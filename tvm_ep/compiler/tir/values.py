@@ -23,6 +23,7 @@ from tvm_ep.compiler.tir.dot_products import DOT_PRODUCTS
 from tvm_ep.compiler.tir.function import Function
 from tvm_ep.compiler.tir.machine import Machine
 from tvm_ep.compiler.tir.operations import OPERATIONS, Tir, constant, spread, vector_type
+from tvm_ep.compiler.tir.scattered_reads import find_runs, read_runs
 
 
 class Lane(Axis):
@@ -223,18 +224,26 @@ class Values:
         lane, lanes = lane_of(offset), width_of(offset)
         stored = "uint8" if read.dtype == "bool" else read.dtype
         mask = self.masks.get(lane)
-        if lane and mask is not None and stride(offset, lane) == 1:
-            start = self.raw_pointer(substitute(address_of(read), {lane: 0}))
-            zeros = constant(0, stored, lanes)
-            loaded = operations.intrinsic(
-                "masked.load", vector_type(stored, lanes), start, mask, zeros
-            )
+        load = functools.partial(self._load_run, pointer, stored)
+        if lane and stride(offset, lane) == 1:
+            loaded = load(substitute(offset, {lane: 0}), lanes, mask)
+        elif lane and (runs := find_runs(offset, lane, lanes, mask is not None)):
+            loaded = read_runs(runs, mask, load)
         else:
             index = self._index(offset, lane)
             if mask is not None:
                 index = tirx.Select(mask, index, constant(0, lanes=lanes))
             loaded = tirx.BufferLoad(self._buffer(pointer), [index])
         return loaded if stored == read.dtype else operations.cast(loaded, read.dtype)
+
+    def _load_run(
+        self, pointer: Pointer, dtype: str, start: Size, length: int, mask: Tir | None
+    ) -> Tir:
+        if mask is None:
+            index = tirx.Ramp(self.size(start), constant(1), length)
+            return tirx.BufferLoad(self._buffer(pointer), [index])
+        address, zeros = self.raw_pointer((pointer + start).address), constant(0, dtype, length)
+        return operations.intrinsic("masked.load", vector_type(dtype, length), address, mask, zeros)
 
     def write(self, place: Expr, value: Expr) -> None:
         pointer, offset = place.args

@@ -3,16 +3,23 @@
 import numpy as np
 import pytest
 
+from tests.compiler.channel_orders import ORDERS, channels
 from tests.compiler.frontend.ops.test_elementwise import each
 from tests.compiler.refusals import assert_refused
 from tests.support import Weight, check, check_node, node_model, parse, random
+
+
+@pytest.fixture(params=ORDERS)
+def in_either_order(request, empty_cache_dir):
+    with channels(request.param):
+        yield
 
 
 def images(*sizes, channels=6):
     return [{"x": random(2, channels, *size)} for size in sizes]
 
 
-def test_convolutions_with_groups_dilation_and_uneven_padding():
+def test_convolutions_with_groups_dilation_and_uneven_padding(in_either_order):
     nodes = [
         "Conv<group=3, dilations=[2, 1], strides=[1, 2], pads=[0, 1, 2, 3]>(x, grouped)",
         "Conv<group=6, pads=[1, 1, 1, 1]>(x, doubled)",
@@ -24,7 +31,7 @@ def test_convolutions_with_groups_dilation_and_uneven_padding():
     check(model, *images((7, 8), (10, 5)))
 
 
-def test_transposed_convolutions_with_output_padding_and_automatic_padding():
+def test_transposed_convolutions_with_output_padding_and_automatic_padding(in_either_order):
     nodes = [
         "ConvTranspose<strides=[3, 2], output_padding=[2, 1], pads=[1, 0, 0, 2]>(x, k)",
         "ConvTranspose<strides=[2, 1], dilations=[2, 2]>(x, k)",
@@ -84,12 +91,13 @@ def test_winograd_keeps_nan_and_infinity_in_their_windows(groups):
     x = random(1, 32 * groups, 21, 23)
     x[0, 0, 5, 5], x[0, -1, 12, 17] = np.nan, np.inf
     w = Weight(random(32 * groups, 32, 3, 3))
-    session = check_node("Conv", x, w, group=groups, pads=[1] * 4)
+    with channels("last"):
+        session = check_node("Conv", x, w, group=groups, pads=[1] * 4)
     assert any(call.workload.startswith("winograd") for call in session.report().calls)
 
 
 @pytest.mark.parametrize("pads", [[0, 0, 0, 0], [1, 2, 3, 0]])
-def test_a_transposed_convolution_of_few_filters(pads):
+def test_a_transposed_convolution_of_few_filters(pads, in_either_order):
     x, w = random(2, 9, 5, 7), Weight(random(9, 2, 4, 6))
     check_node("ConvTranspose", x, w, strides=[2, 3], pads=pads, output_padding=[1, 0])
 

@@ -1,0 +1,44 @@
+"""The ways in which a loop nest is vectorised, at sizes large enough to take each of them."""
+
+import numpy as np
+import pytest
+
+from tests.compiler.frontend.ops.test_elementwise import each
+from tests.support import check, check_node, random
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "float16", "float32", "int64"])
+def test_a_transposition_with_ragged_edges(dtype):
+    x = random(2, 37, 300, dtype=dtype)
+    check_node("Transpose", x, perm=[0, 2, 1], symbolic=dtype == "float32", exact=True)
+
+
+def test_operands_in_two_orders():
+    nodes = ["Transpose<perm=[0, 2, 1]>(x)", "Add(y0, x)", "Relu(y0)"]
+    check(each("float[2, 50, 50] x", nodes), {"x": random(2, 50, 50)}, exact=True)
+
+
+@pytest.mark.parametrize("length", ["75", "n"])
+def test_small_strides_and_reversal(length):
+    nodes = [f"Slice(x, from{i}, to{i}, axis, by{i})" for i in range(4)]
+    lines = (0, 999, 2), (1, 999, 3), (-1, -999, -1), (-2, -999, -4)
+    lists = {
+        f"{name}{i}": [value]
+        for i, line in enumerate(lines)
+        for name, value in zip(("from", "to", "by"), line, strict=True)
+    }
+    model = each(f"float[3, {length}] x", nodes, axis=[1], **lists)
+    check(model, {"x": random(3, 75)}, exact=True)
+
+
+def test_reductions_down_wide_columns():
+    nodes = [f"{op}<keepdims=0>(x, axis)" for op in ("ReduceMean", "ReduceMax", "ReduceL2")]
+    model = each("float[b, m, n] x", [*nodes, "ArgMin<axis=1>(x)"], axis=[1])
+    check(model, *({"x": random(*shape)} for shape in [(2, 43, 2100), (1, 5000, 3), (1, 1, 1)]))
+
+
+@pytest.mark.parametrize(("k", "largest"), [(1, 1), (50, 1), (300, 0)])
+def test_top_k_of_a_long_row_keeps_the_first_of_equal_values(k, largest):
+    x = random(3, 1001, low=0, high=200).round()
+    x[0] = np.sort(x[0])
+    check_node("TopK", x, [k], largest=largest, outputs=2, exact=True)
