@@ -41,6 +41,7 @@ class Options:
     trust_context: bool = False
     weight_dtype: str = "float32"
     profile: bool = False
+    matmul_precision: str = "highest"
     given: frozenset[str] = field(default=frozenset(), compare=False)  # not left to their defaults
 
     @classmethod
@@ -152,4 +153,5 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "trust_context": _flag,
     "weight_dtype": _keyword("float32", "float16"),
     "profile": _flag,
+    "matmul_precision": _keyword("highest", "high", "medium"),
 }

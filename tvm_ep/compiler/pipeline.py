@@ -17,6 +17,7 @@ from tvm_ep.compiler.passes.inline import inline
 from tvm_ep.compiler.passes.layout import lay_out
 from tvm_ep.compiler.passes.narrowing import narrow
 from tvm_ep.compiler.passes.prune import prune
+from tvm_ep.compiler.passes.quantisation import move_scales
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.compiler.tvm_import import import_tvm
 from tvm_ep.errors import CompileError, TvmEpError
@@ -29,6 +30,8 @@ BACKEND: Backend = CpuBackend()
 
 def passes_for(backend: Backend) -> tuple[Callable[[Graph], None], ...]:
     return (
+        prune,
+        move_scales,
         prune,
         narrow,
         backend.choose_algorithms,

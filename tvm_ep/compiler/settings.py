@@ -1,7 +1,9 @@
 """What a caller may ask of the compiler."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+
+PRECISIONS = ("highest", "high", "medium")
 
 
 @dataclass(frozen=True)
@@ -13,3 +15,10 @@ class Settings:
     weight_dtype: str = "float32"
     knobs: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # by workload
     profile: bool = False
+    matmul_precision: str = PRECISIONS[0]
+
+    def precision_of(self, nodes: Sequence[str]) -> str:
+        """The option's, unless a record of one of these layers keeps it wider."""
+        asked = PRECISIONS.index(self.matmul_precision)
+        kept = (self.knobs.get(f"layer {node}", {}).get("precision", asked) for node in nodes)
+        return PRECISIONS[min(asked, *kept)] if nodes else self.matmul_precision

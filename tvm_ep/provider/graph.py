@@ -16,6 +16,8 @@ from tvm_ep.provider.ort_api import Handle
 
 _IR_VERSION = 10
 _MAX_SHAPING_INTEGERS = 64
+_MOST_ZERO_POINTS = 1 << 16
+_BYTES = (TensorProto.INT8, TensorProto.UINT8)
 _TAKE_FLOAT_SCALES = ("Resize", "Upsample")
 
 _Scope = ChainMap[str, str]  # from ORT's name for a value to ours
@@ -165,7 +167,7 @@ class _Reader:
             tensor.name = name
             if self._is_overridden(name):
                 overridden.add(name)
-            if not self._shapes_code(tensor):
+            if not self._shapes_code(tensor, value):
                 weights[name] = info
             elif name in overridden:  # its value shows only in a run
                 graph.input.append(
@@ -177,8 +179,11 @@ class _Reader:
             graph.initializer.append(tensor)
         return weights, frozenset(overridden)
 
-    def _shapes_code(self, tensor: TensorProto) -> bool:
+    def _shapes_code(self, tensor: TensorProto, value: Handle) -> bool:
         size = math.prod(tensor.dims)
+        if tensor.data_type in _BYTES and len(tensor.dims) == 1 and 0 < size <= _MOST_ZERO_POINTS:
+            data = values.raw_data(value)  # zero points that are all alike save a kernel work
+            return bool((data == data[0]).all())
         if tensor.data_type in (TensorProto.INT32, TensorProto.INT64):
             return size <= _MAX_SHAPING_INTEGERS
         return tensor.data_type != TensorProto.STRING and (size <= 1 or tensor.name in self._scales)

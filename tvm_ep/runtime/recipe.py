@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from tvm_ep.runtime import narrow
+
 Array = np.ndarray[Any, Any]
 
 
@@ -71,6 +73,10 @@ def _magnitude(recipe: Recipe, array: Array) -> Array:
     return np.array(max(-int(array.min(initial=0)), int(array.max(initial=0))))
 
 
+def _bits(recipe: Recipe, array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(recipe.dtype).reshape(recipe.shape)
+
+
 _MAKE: dict[str, Callable[..., Array]] = {
     "literal": lambda recipe: np.array(recipe.argument, recipe.dtype).reshape(recipe.shape),
     "reshape": lambda recipe, array: array.reshape(recipe.shape),
@@ -89,6 +95,18 @@ _MAKE: dict[str, Callable[..., Array]] = {
     "mul": lambda recipe, left, right: left * right,
     "div": lambda recipe, left, right: left / right,
     "sqrt": lambda recipe, array: np.sqrt(array),
+    "neg": lambda recipe, array: -array,
+    "equal": lambda recipe, left, right: left == right,
+    "select": lambda recipe, flag, left, right: np.asarray(np.where(flag, left, right)),
+    "take": lambda recipe, table, places: table[places],
+    "repeat": lambda recipe, array: array.repeat(*recipe.argument)[_corner(recipe.shape)],
+    "broadcast": lambda recipe, array: np.broadcast_to(array, recipe.shape),
+    "join": lambda recipe, *arrays: np.concatenate(arrays, -1),
+    "bits": _bits,  # the same bytes, in another type and shape
+    "pack": lambda recipe, codes: _bits(recipe, narrow.pack(codes, *recipe.argument)),
+    "unpack": lambda recipe, packed: narrow.unpack(packed, *recipe.argument),
+    "bfloat16 pairs": lambda recipe, array: narrow.bfloat16_pairs(array),
+    "int16 blocks": lambda recipe, array: narrow.int16_blocks(array, *recipe.argument),
 }
 
 _UNDO: dict[str, Callable[[Recipe, Any], Array]] = {

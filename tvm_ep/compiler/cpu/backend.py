@@ -16,7 +16,8 @@ from tvm_ep.compiler.ir.attention import Attention, Softmax
 from tvm_ep.compiler.ir.computation import Computation
 from tvm_ep.compiler.ir.graph import Graph, Tensor, TensorOperation
 from tvm_ep.compiler.ir.loops import Check, Loops, Update
-from tvm_ep.compiler.ir.products import Convolution, MatMul, TransposedConvolution
+from tvm_ep.compiler.ir.products import Convolution, Exact, MatMul, TransposedConvolution
+from tvm_ep.compiler.ir.quantised import BlockedMatMul
 from tvm_ep.compiler.ir.recurrence import Recurrence
 from tvm_ep.compiler.ir.state import CarryOver
 from tvm_ep.compiler.ir.term import parts
@@ -67,15 +68,20 @@ def _kernel_for(computation: Computation) -> Kernel:
 
 
 def _by_algorithm(operation: TensorOperation) -> Tensor:
+    shape = operation.result.shape
     match operation:
-        case MatMul(left=a, right=b, zeros=None):
-            return matmul.multiply(a, b, operation.result.shape)
-        case MatMul(left=a, right=b, zeros=(a_zero, b_zero)):
-            return zero_points.multiply(a, b, a_zero, b_zero, operation.result.shape)
-        case Convolution(image=x, weights=w, windows=windows, groups=groups, zeros=None):
+        case MatMul(left=a, right=b, exact=None):
+            return matmul.multiply(a, b, shape)
+        case MatMul(left=a, right=b, exact=Exact() as exact):
+            return zero_points.multiply(a, b, exact, shape)
+        case BlockedMatMul(left=a, weights=weights):
+            return matmul.multiply_blocked(a, weights, shape)
+        case Convolution(image=x, weights=w, windows=windows, groups=groups, exact=None):
             return convolution.convolve(x, w, windows, groups)
-        case Convolution(image=x, weights=w, windows=windows, groups=groups, zeros=(xz, wz)):
-            return zero_points.convolve(x, w, xz, wz, windows, groups)
+        case Convolution(
+            image=x, weights=w, windows=windows, groups=groups, exact=Exact() as exact
+        ):
+            return zero_points.convolve(x, w, exact, windows, groups)
         case TransposedConvolution(image=x, weights=w, windows=windows, groups=groups):
             return convolution.convolve_transposed(x, w, windows, groups)
     raise NotImplementedError(type(operation).__name__)

@@ -1,14 +1,26 @@
 """Convolutions, each as the kernel that suits it. All of them work with the channels last."""
 
+import dataclasses
 import itertools
 import operator
 from collections.abc import Sequence
 
 from tvm_ep.compiler.cpu import depthwise, winograd
 from tvm_ep.compiler.cpu.gemm import Gemm
-from tvm_ep.compiler.cpu.matmul import kernel_for
+from tvm_ep.compiler.cpu.matmul import add_product
 from tvm_ep.compiler.ir.computation import Row
-from tvm_ep.compiler.ir.expr import TRUE, Expr, accumulator, below, guarded, inside, reduce
+from tvm_ep.compiler.ir.dtypes import DTYPES
+from tvm_ep.compiler.ir.expr import (
+    TRUE,
+    Expr,
+    Value,
+    accumulator,
+    below,
+    guarded,
+    inside,
+    lift,
+    reduce,
+)
 from tvm_ep.compiler.ir.graph import Tensor, current
 from tvm_ep.compiler.ir.sizes import Axis, Size, bounds, ceildiv, product, unravel
 from tvm_ep.compiler.ir.tensors import (
@@ -26,13 +38,15 @@ from tvm_ep.compiler.ir.windows import Window, sources
 _SHORT_RUN = 16  # channels: with fewer, a tap is not worth a pointer of its own
 
 
-def convolve(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
+def convolve(
+    x: Tensor, w: Tensor, windows: Sequence[Window], groups: int, padding: Value = 0
+) -> Tensor:
     """x is [batch, channel, ...] and w is [filter, channel of the group, ...], as in ONNX."""
     last = windows[-1]
     if w.shape[1] == 1 and groups > 1 and w.dtype != "int8":
         if last.taps > depthwise.MOST_TAPS:
-            return _by_channel(x, w, windows, groups)
-        return depthwise.convolve(_repeat_channels(x, w.shape[0] // groups), w, windows)
+            return _by_channel(x, w, windows, groups, padding)
+        return depthwise.convolve(_repeat_channels(x, w.shape[0] // groups), w, windows, padding)
     if label := winograd.workload_of(w, windows, groups):
         outputs = current().settings.knobs.get(label, {}).get("outputs")
         if transforms := winograd.best_transforms(w, windows, groups, outputs):
@@ -40,12 +54,17 @@ def convolve(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Te
         return _direct(x, w, windows, groups, label)
     is_short = bounds(w.shape[1])[1] < _SHORT_RUN
     if is_short and groups == 1 and last.taps > 1 and last.dilation == 1:
-        return _direct(*_join_last_taps(x, w, windows), groups)
-    return _direct(x, w, windows, groups)
+        return _direct(*_join_last_taps(x, w, windows, padding), groups, padding=padding)
+    return _direct(x, w, windows, groups, padding=padding)
 
 
 def _direct(
-    x: Tensor, w: Tensor, windows: Sequence[Window], groups: int, label: str = ""
+    x: Tensor,
+    w: Tensor,
+    windows: Sequence[Window],
+    groups: int,
+    label: str = "",
+    padding: Value = 0,
 ) -> Tensor:
     filters, channels, *kernel = w.shape
     places = (x.shape[0], *(each.outputs for each in windows))
@@ -57,16 +76,14 @@ def _direct(
     matrices = reshape(
         transpose(by_group, (0, 3, 2, 1)), (groups, tap.extent * channels, column.extent)
     )
-    y = Tensor((places[0], filters, *places[1:]), "int32" if w.dtype == "int8" else x.dtype)
+    y = Tensor((places[0], filters, *places[1:]), DTYPES[x.dtype].accumulator)
     store = y[(image, group * column.extent + column, *outputs)]
     left = Row(x[(image, group * channels + depth, *at)], depth)
     right = Row(matrices[group, tap * channels + depth, column])
     inside_input = is_inside_input(x, windows, at)
     axes = group, row, column, tap, depth
-    current().add(
-        kernel_for(w)(store, accumulator(y.dtype), *axes, left, right, inside_input, label=label)
-    )
-    return y
+    gemm = Gemm(store, accumulator(y.dtype), *axes, left, right, inside_input, label=label)
+    return add_product(dataclasses.replace(gemm, padding=lift(padding)))
 
 
 def is_inside_input(x: Tensor, windows: Sequence[Window], at: Sequence[Size]) -> Expr:
@@ -76,14 +93,14 @@ def is_inside_input(x: Tensor, windows: Sequence[Window], at: Sequence[Size]) ->
 
 
 def _join_last_taps(
-    x: Tensor, w: Tensor, windows: Sequence[Window]
+    x: Tensor, w: Tensor, windows: Sequence[Window], padding: Value
 ) -> tuple[Tensor, Tensor, list[Window]]:
     """In a padded image with the channels last, the taps along a row are one run of memory."""
     *others, last = windows
     pixels = move_axis(x, 1, -1)
     *outer, width, channels = pixels.shape
     wide = (*outer, width + last.before + last.after, channels)
-    padded = in_row_major(window(pixels, [0] * len(outer) + [-last.before, 0], wide))
+    padded = in_row_major(window(pixels, [0] * len(outer) + [-last.before, 0], wide, padding))
     flat = reshape(padded, (*outer, wide[-2] * channels))
     runs = compute(
         (outer[0], last.taps * channels, *outer[1:], last.outputs),
@@ -100,7 +117,9 @@ def _repeat_channels(x: Tensor, count: Size) -> Tensor:
     return compute(shape, lambda n, channel, *at: x[(n, channel // count, *at)])
 
 
-def _by_channel(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
+def _by_channel(
+    x: Tensor, w: Tensor, windows: Sequence[Window], groups: int, padding: Value
+) -> Tensor:
     filters, _, *kernel = w.shape
     by_tap = in_row_major(move_axis(reshape(w, (filters, *kernel)), 0, -1))
 
@@ -108,7 +127,10 @@ def _by_channel(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) ->
         def term(*taps: Size) -> Expr:
             at = sources(windows, outputs, taps)
             pixel = x[(image, channel // (filters // groups), *at)]
-            return guarded(is_inside_input(x, windows, at), pixel, 0) * by_tap[(*taps, channel)]
+            return (
+                guarded(is_inside_input(x, windows, at), pixel, padding).astype(w.dtype)
+                * by_tap[(*taps, channel)]
+            )
 
         return reduce("add", kernel, term)
 
@@ -148,8 +170,9 @@ def convolve_transposed(x: Tensor, w: Tensor, windows: Sequence[Window], groups:
     right = Row(matrices[batch, tap * channels + depth, column])
     inside_input &= inside(at, x.shape[2:])
     axes = batch, row, column, tap, depth
-    current().add(Gemm(store, accumulator(y.dtype), *axes, left, right, inside_input, is_stored))
-    return y
+    return add_product(
+        Gemm(store, accumulator(y.dtype), *axes, left, right, inside_input, is_stored)
+    )
 
 
 def _phases_as_filters(x: Tensor, w: Tensor, windows: Sequence[Window]) -> Tensor:

@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Kernel
+from tvm_ep.compiler.cpu import dots
+from tvm_ep.compiler.cpu.dots import Dot
+from tvm_ep.compiler.cpu.matmul import current_target
 from tvm_ep.compiler.cpu.pieces import finish, start_of
 from tvm_ep.compiler.ir.computation import Row
-from tvm_ep.compiler.ir.expr import Expr, Pointer, accumulator, const, fma, inside
+from tvm_ep.compiler.ir.expr import Expr, Pointer, Value, accumulator, const, inside, lift
 from tvm_ep.compiler.ir.graph import Tensor, current
 from tvm_ep.compiler.ir.sizes import Axis, Size, ceildiv, minimum, product, unravel
 from tvm_ep.compiler.ir.tensors import in_row_major, move_axis, reshape
@@ -40,6 +43,8 @@ class Depthwise(Kernel):
     pixel: Row
     inside_input: Expr
     weights: Row  # [line tap, tap, channel]
+    padding: Expr
+    dot: Dot  # bytes take one for pairs, with nothing in the upper half
 
     @property
     def takes_epilogue(self) -> bool:
@@ -63,11 +68,12 @@ class Depthwise(Kernel):
         width = (
             _LINE if window.taps * _LINE // code.lanes < code.target.registers - 4 else code.lanes
         )
+        width = width if self.dot.group == 1 else code.lanes
         length = _SUMS * code.lanes // width
         reach = (length - 1) * window.stride + (window.taps - 1) * window.dilation + 1
-        sums = code.scratch(self.pixel.element.dtype, length * channels)
+        sums = code.scratch(self.dot.accumulator, length * channels)
         table = code.scratch("int64", self.line_tap.extent * reach)
-        start = start_of(code, self.pixel, self.inside_input)
+        start = start_of(code, self.pixel, self.inside_input, self.padding)
         runs = code.shared([self.line.extent], ceildiv(outputs, length))
         with (
             code.flushing_denormals(),
@@ -102,16 +108,20 @@ class Depthwise(Kernel):
         taps = range(window.taps)
         places = ((line_tap * window.taps + tap) * self.channel.extent + channel for tap in taps)
         weights = code.variables([packed[place] for place in places])
+        lanes = code.width_of(totals[0])
+        dot = self.dot if lanes == code.lanes else dots.multiply_add(self.dot.accumulator)
         uses = collections.defaultdict(list)
         for (i, total), tap in itertools.product(enumerate(totals), taps):
             uses[i * window.stride + tap * window.dilation].append((total, weights[tap]))
         for column in sorted(uses):
-            pixel = code.variable(Pointer(code.integer(table[column]), totals[0].dtype)[channel])
+            pixels = Pointer(code.integer(table[column]), self.pixel.element.dtype)
+            pixel = code.variable(pixels[channel].astype(self.dot.word))
             for total, weight in uses[column]:
-                code.assign(total, fma(pixel, weight, total))
+                code.assign(total, dot.add(pixel, weight, total, lanes))
 
 
-def convolve(x: Tensor, w: Tensor, windows: Sequence[Window]) -> Tensor:
+def convolve(x: Tensor, w: Tensor, windows: Sequence[Window], padding: Value) -> Tensor:
+    """Of floats; or of uint8 by int32 weights that would fit 16 bits."""
     *others, last = windows
     channels, lines = x.shape[1], (x.shape[0], *(each.outputs for each in others))
     kernel = [each.taps for each in others]
@@ -122,9 +132,15 @@ def convolve(x: Tensor, w: Tensor, windows: Sequence[Window]) -> Tensor:
     image, *outputs = unravel(line, lines)
     at = (*sources(others, outputs, unravel(line_tap, kernel)), column - last.before)
     by_tap = in_row_major(move_axis(reshape(w, (channels, product(w.shape[1:]))), 0, 1))
-    y = Tensor((x.shape[0], channels, *lines[1:], last.outputs), x.dtype)
+    y = Tensor((x.shape[0], channels, *lines[1:], last.outputs), w.dtype)
     axes = line, output, channel, line_tap, column
     operands = Row(x[(image, channel, *at)], channel), inside(at, x.shape[2:]), Row(by_tap[0, 0])
+    dot = dots.multiply_add(w.dtype)
+    if x.dtype == "uint8":
+        dot = dots.for_integers(current_target(), range(256), range(-255, 256))
+        dot = dot if dot.intrinsics else dots.multiply_add(w.dtype)
     store = y[(image, channel, *outputs, output)]
-    current().add(Depthwise(store, accumulator(y.dtype), *axes, last, *operands))
+    current().add(
+        Depthwise(store, accumulator(y.dtype), *axes, last, *operands, lift(padding), dot)
+    )
     return y

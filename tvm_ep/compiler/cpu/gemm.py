@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tvm_ep.compiler.backend import Knobs, describe
+from tvm_ep.compiler.backend import Knobs
+from tvm_ep.compiler.cpu.arithmetic import Arithmetic
 from tvm_ep.compiler.cpu.kernel import TiledKernel
-from tvm_ep.compiler.cpu.microkernel import Span, Tile
+from tvm_ep.compiler.cpu.microkernel import PanelToFloats, Span, Tile
+from tvm_ep.compiler.cpu.packing import as_lines
 from tvm_ep.compiler.cpu.pieces import Block, finish, panel_columns, shared_blocks, start_of
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.axes import reads
 from tvm_ep.compiler.ir.computation import Row
+from tvm_ep.compiler.ir.dtypes import DTYPES
 from tvm_ep.compiler.ir.expr import (
+    FALSE,
+    TRUE,
+    Expr,
     Pointer,
     address_of,
+    below,
+    const,
+    lift,
 )
-from tvm_ep.compiler.ir.graph import current
 from tvm_ep.compiler.ir.products import Product
 from tvm_ep.compiler.ir.sizes import (
     Size,
@@ -37,15 +46,25 @@ if TYPE_CHECKING:
 _ROW_BLOCK = 144
 _FEWEST_COLUMNS = 8  # for an epilogue, whose vectors run along them
 _COST_OF_A_WEIGHT = 8  # of fetching it, in multiply-adds
+_FEW_ROWS = 4
+_LOW_BYTES = 0x00FF00FF00FF00FF
+_FLOAT32 = Arithmetic.plain("float32")
+_ZERO = const(0, "int32")
 
 
 @dataclass(frozen=True)
 class Gemm(Product, TiledKernel):
-    label: str = ""  # its workload, once scheduled or if it was chosen over another algorithm
+    label: str = ""  # its workload
+    arithmetic: Arithmetic = _FLOAT32
+    padding: Expr = _ZERO  # each element of a row that is not inside the input
+    levels: Row | None = None  # the table of an arithmetic that has one
+    # A faster instruction for bytes, which is exact only if the weights turn out to be small.
+    shortcut: Arithmetic | None = None
+    takes_shortcut: Expr = FALSE
     has_weights: bool = False
     tile: Tile | None = None
     row_block: int = 0
-    depth_block: int = 0
+    depth_block: int = 0  # in steps
 
     @property
     def takes_epilogue(self) -> bool:
@@ -61,23 +80,22 @@ class Gemm(Product, TiledKernel):
 
     @property
     def workload(self) -> str:
-        extents = {"batch": self.batch, "m": self.row, "n": self.column, "k": self.depth}
-        return self.label or describe("gemm", self.left.element.dtype, **extents, taps=self.tap)
+        return self.label
 
     def scheduled(self, target: Target, knobs: Knobs) -> Gemm:
         matrices, *index = self.right.element.args
-        dtype = "int32" if matrices.dtype == "int8" else matrices.dtype
-        stored = current().stored_as(matrices)
-        tile = Tile.choose(target, dtype, self.column.extent, knobs.get("vectors"), stored)
+        way = self.arithmetic
+        tile = Tile.choose(target, way, self.column.extent, knobs.get("vectors"))
+        lines = way.block if _widens_panels(way) else way.step_lines
+        # This part of a panel, and the next that is being prefetched, stay in the cache.
+        cached_lines = knobs.get("depth_block", target.cache_bytes // 8 // tile.line_bytes)
         return dataclasses.replace(
             self,
-            right=Row(tile.pack(matrices)[(*index[:-2], 0, 0, 0)]),
-            label=self.workload,
-            has_weights=matrices.recipe is not None and dtype != "int32",
+            right=Row(tile.pack(as_lines(matrices, way, self.tap.extent))[(*index[:-2], 0, 0, 0)]),
+            has_weights=matrices.recipe is not None,
             tile=tile,
             row_block=knobs.get("row_block", _ROW_BLOCK),
-            # This part of a panel, and the next that is being prefetched, stay in the cache.
-            depth_block=knobs.get("depth_block", target.cache_bytes // 8 // tile.step_bytes),
+            depth_block=max(cached_lines // lines, 1),
         )
 
     def emit(self, code: CodeWriter) -> None:
@@ -85,20 +103,23 @@ class Gemm(Product, TiledKernel):
         assert tile is not None
         table = code.scratch("int64", self.tap.extent * block)
         sums = code.scratch(tile.dtype, block * tile.width)
-        start = start_of(code, self.left, self.inside_input)
+        start = start_of(code, self.left, self.inside_input, self.padding)
         extents = self.batch.extent, self.row.extent, block, columns
         # The groups or phases of a convolution lie side by side in each row.
         blocks = shared_blocks(code, tile, *extents, batches_share_rows=self.has_weights)
-        with code.flushing_denormals(self.has_weights), blocks as run:
+        with code.flushing_denormals(self.has_weights and tile.dtype != "int32"), blocks as run:
             with code.loop(run.rows) as i, code.loop(self.tap.extent) as tap:
                 at = {self.batch: run.batch, self.row: run.first + i, self.tap: tap}
                 code.store(table[tap * block + i], substitute(start, at))
-            self._prepare_rows(code, table, run.rows)
+            self._widen_rows(code, table, run.rows)
             weights = substitute(address_of(self.right.element), {self.batch: run.batch})
             prefetched = self._next_block(code, run)
             with code.loop(run.panels, run.first_panel) as panel:
                 share = [span.part(panel - run.first_panel, run.panels) for span in prefetched]
-                self._multiply(code, tile, table, run.rows, weights, panel, sums, share)
+                operands = table, run.rows, weights, panel, sums, share
+                for way, is_taken in self._ways:
+                    with code.when(is_taken):
+                        self._multiply(code, dataclasses.replace(tile, arithmetic=way), *operands)
                 first, count = panel_columns(tile, columns, panel)
                 with code.loop(run.rows) as i:
                     at = {self.batch: run.batch, self.row: run.first + i}
@@ -107,13 +128,35 @@ class Gemm(Product, TiledKernel):
                             result = sums[i * tile.width + j]
                             finish(code, self, at | {self.column: first + j}, result)
 
-    def _prepare_rows(self, code: CodeWriter, table: Pointer, rows: Size) -> None:
-        """May point the table at copies of the rows."""
+    @property
+    def _ways(self) -> list[tuple[Arithmetic, Expr]]:
+        if self.shortcut is None:
+            return [(self.arithmetic, TRUE)]
+        return [(self.shortcut, self.takes_shortcut), (self.arithmetic, ~self.takes_shortcut)]
+
+    def _widen_rows(self, code: CodeWriter, table: Pointer, rows: Size) -> None:
+        """For bytes that meet a 16-bit instruction: a word's even bytes, and then its odd ones."""
+        if (self.left.element.dtype, self.arithmetic.dot.left) != ("uint8", "int16"):
+            return
+        steps = self.depth.extent // 4
+        copies = code.scratch("int64", self.tap.extent * self.row_block * steps)
+        with (
+            code.when(~self.takes_shortcut),
+            code.loop(self.tap.extent) as tap,
+            code.loop(rows) as i,
+        ):
+            entry = tap * self.row_block + i
+            words, copy = Pointer(code.integer(table[entry]), "uint32"), copies + entry * steps
+            for step in code.vectors(steps):
+                word = words[step].astype("int64")
+                code.store(copy[step], (word | word << 24) & _LOW_BYTES)
+            code.store(table[entry], lift(copy.address))
 
     def _next_block(self, code: CodeWriter, run: Block) -> list[Span]:
         """Small weights stay in the cache. Then it is the rows that are worth prefetching."""
         weights = self.column.extent * self.tap.extent * self.depth.extent
-        if not self.has_weights or bounds(weights)[1] * 4 > code.target.cache_bytes // 2:
+        size = bounds(weights)[1] * DTYPES[self.arithmetic.stored].bits / 8
+        if not self.has_weights or size > code.target.cache_bytes // 2:
             return []
         others = (
             r for r in reads(self.value) if {self.row, self.column} <= r.axes and not reads(r.args)
@@ -121,7 +164,7 @@ class Gemm(Product, TiledKernel):
         corner = {
             self.batch: run.batch,
             self.column: 0,
-            self.depth: 0,
+            self.left.axis: 0,
             self.tap: self.tap.extent - 1,
         }
         spans = []
@@ -147,7 +190,7 @@ class Gemm(Product, TiledKernel):
         prefetched: Sequence[Span],
     ) -> None:
         """Takes a panel in parts: several short taps at once, or a long one in pieces."""
-        taps, steps = self.tap.extent, self.depth.extent // tile.group
+        taps, steps = self.tap.extent, tile.arithmetic.steps(self.depth.extent)
         is_reused = minimum(rows - 1, 1)  # a single row reads a panel once, and best in one go
         pieces = maximum(ceildiv(steps, self.depth_block), 1)
         pieces = pieces if pieces == 1 else code.index(maximum(pieces * is_reused, 1))
@@ -159,16 +202,44 @@ class Gemm(Product, TiledKernel):
             start = weights + ((panel * taps + tap) * steps + done) * tile.step_bytes
             size = minimum(bundle, taps) * piece * tile.step_bytes
             share = [span.part(group * pieces + part, groups * pieces) for span in prefetched]
-            tile.multiply(
-                code,
-                table + tap * self.row_block,
-                rows,
-                minimum(piece, steps - done),
-                start,
-                sums,
+            multiply = functools.partial(
+                Tile.multiply,
+                code=code,
+                table=table + tap * self.row_block,
+                rows=rows,
+                sums=sums,
                 taps=minimum(bundle, taps - tap),
                 table_stride=self.row_block,
-                skip_bytes=done * tile.row_step_bytes,
+                skip_bytes=done * tile.arithmetic.row_step_bytes,
                 accumulate=group + part,
                 prefetched=share or Span(start + size, size).halves(),
             )
+            count = minimum(piece, steps - done)
+            if _widens_panels(tile.arithmetic):
+                self._multiply_codes(code, tile, multiply, rows, count, start)
+            else:
+                multiply(tile, steps=count, panel=start)
+
+    def _multiply_codes(
+        self,
+        code: CodeWriter,
+        tile: Tile,
+        multiply: Callable[..., None],
+        rows: Size,
+        steps: Size,
+        panel: Size,
+    ) -> None:
+        """For a few rows, codes become floats in registers. For many, once, in the cache."""
+        block, levels = tile.arithmetic.block, address_of(self.levels.element) if self.levels else 0
+        floats = code.scratch("float32", self.depth_block * block * tile.width)
+        short = dataclasses.replace(tile, height=min(tile.height, _FEW_ROWS))
+        with code.when(below(rows, 2 * _FEW_ROWS + 1)):
+            multiply(short, steps=steps, panel=panel, levels=levels)
+        with code.otherwise():
+            code.call(PanelToFloats(tile), panel, steps, floats.address, levels)
+            plain = Tile.tallest(code.target, _FLOAT32, tile.vectors, tile.lanes)
+            multiply(plain, steps=steps * block, panel=floats.address)
+
+
+def _widens_panels(arithmetic: Arithmetic) -> bool:
+    return arithmetic.block > 0 and not arithmetic.has_scaled_rows

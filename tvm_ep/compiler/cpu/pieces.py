@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.cpu.microkernel import Tile
 from tvm_ep.compiler.ir.computation import Computation, Row
-from tvm_ep.compiler.ir.expr import TRUE, Expr, Pointer, address_of, const, fill, lift, where
+from tvm_ep.compiler.ir.expr import TRUE, Expr, Pointer, Value, address_of, fill, lift, where
 from tvm_ep.compiler.ir.sizes import Axis, Size, ceildiv, maximum, minimum, round_up
 from tvm_ep.compiler.ir.term import substitute
 
@@ -23,16 +23,16 @@ def finish(code: CodeWriter, kernel: Computation, index: Mapping[Axis, Size], re
     code.store(store, fill(value, result))
 
 
-def start_of(code: CodeWriter, row: Row, inside_input: Expr) -> Expr:
-    """The address of a row or, where it lies in the padding, of as many zeros."""
+def start_of(code: CodeWriter, row: Row, inside_input: Expr, padding: Value = 0) -> Expr:
+    """The address of a row or, where it is not inside the input, of a row of padding."""
     assert row.axis is not None
     start = lift(substitute(address_of(row.element), {row.axis: 0}))
     if inside_input is TRUE:
         return start
-    zeros = code.scratch(row.element.dtype, row.axis.extent)
+    outside = code.scratch(row.element.dtype, row.axis.extent)
     for i in code.vectors(row.axis.extent):
-        code.store(zeros[i], const(0, zeros.dtype))
-    return where(inside_input, start, zeros.address)
+        code.store(outside[i], lift(padding).astype(outside.dtype))
+    return where(inside_input, start, outside.address)
 
 
 @dataclass(frozen=True)

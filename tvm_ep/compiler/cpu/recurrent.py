@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Knobs, describe
+from tvm_ep.compiler.cpu.arithmetic import Arithmetic
 from tvm_ep.compiler.cpu.kernel import TiledKernel
 from tvm_ep.compiler.cpu.microkernel import Span, Tile, point_at_rows
+from tvm_ep.compiler.cpu.packing import as_lines
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.expr import Expr, Pointer, address_of, const, fill, lift, where
@@ -38,9 +40,14 @@ class TimeLoop(Recurrence, TiledKernel):
         matrices = [stage.weights.element.args[0] for stage in self.stages]
         stored = current().stored_as(matrices[0])
         columns = matrices[0].shape[-1]
-        tile = Tile.choose(target, self.value.dtype, columns, knobs.get("vectors"), stored)
+        tile = Tile.choose(
+            target, Arithmetic.plain(self.value.dtype, stored), columns, knobs.get("vectors")
+        )
         stages = tuple(
-            dataclasses.replace(stage, weights=Row(tile.pack(matrix)[self.direction, 0, 0, 0]))
+            dataclasses.replace(
+                stage,
+                weights=Row(tile.pack(as_lines(matrix, tile.arithmetic))[self.direction, 0, 0, 0]),
+            )
             for stage, matrix in zip(self.stages, matrices, strict=True)
         )
         return dataclasses.replace(self, stages=stages, tile=tile)

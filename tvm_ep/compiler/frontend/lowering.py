@@ -136,7 +136,7 @@ def find(scope: Scope, name: str) -> Tensor:
 
 
 def _constant(initializer: onnx.TensorProto) -> Tensor:
-    dtype, shape = signature.dtype_of(initializer.data_type), tuple(initializer.dims)
+    dtype, shape = signature.dtype_of_weight(initializer.data_type), tuple(initializer.dims)
     fields = {field.name for field, _ in initializer.ListFields()} - {"external_data"}
     if 0 in shape:
         return constant(np.zeros(shape, dtype))

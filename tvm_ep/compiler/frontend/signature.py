@@ -21,6 +21,8 @@ FLOATS = ("float32", "float64", "float16")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 NUMBERS = FLOATS + INTEGERS
 ANY = (*NUMBERS, "bool")
+NARROW = ("int4", "uint4", "int2", "uint2")
+"""The types that only weights may have, and that kernels read packed."""
 
 _DTYPES: dict[int, str] = {
     onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in ANY
@@ -36,6 +38,11 @@ def dtype_of(code: int) -> str:
             f"the type {onnx.TensorProto.DataType.Name(code).lower()} is not supported"
         )
     return _DTYPES[code]
+
+
+def dtype_of_weight(code: int) -> str:
+    name = onnx.TensorProto.DataType.Name(code).lower()
+    return name if name in NARROW else dtype_of(code)
 
 
 def has_rank(kind: onnx.TypeProto) -> bool:

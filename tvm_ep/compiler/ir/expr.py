@@ -30,6 +30,7 @@ class Expr(Term):
     load(tensor, *indices)           read(memory, offset), which a load becomes once laid out
     reduce(kind, body, *axes)        guarded(condition, value, otherwise), which is lazy
     accumulator(name), which a kernel fills     register(handle), made during code generation
+    intrinsic(name, signature, *words), one of LLVM's, on the narrow elements of 32-bit lanes
     """
 
     def __init__(self, op: str, dtype: str, args: tuple[Any, ...]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -14,7 +14,8 @@ import numpy as np
 from tvm_ep.compiler.ir.assumptions import Assumptions, UnsupportedError
 from tvm_ep.compiler.ir.computation import Computation
 from tvm_ep.compiler.ir.expr import Expr, accumulator, node
-from tvm_ep.compiler.ir.sizes import Shape, Size, product, ravel
+from tvm_ep.compiler.ir.loops import Loops
+from tvm_ep.compiler.ir.sizes import Axis, Shape, Size, product, ravel
 from tvm_ep.compiler.ir.term import parts, rewrite, walk
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.runtime.lock import computed_once
@@ -27,6 +28,15 @@ MOST_ELEMENTS = 1 << 56
 """No memory holds more, and offsets up to here cannot overflow."""
 
 
+@dataclass(frozen=True)
+class Derivation:
+    """How a tensor was made from others, for a pass that looks through it."""
+
+    step: str  # as in a `Recipe`; or "dequantise", or "select", whose argument makes it anew
+    operands: tuple[Tensor, ...]
+    argument: tuple[Any, ...] = ()
+
+
 class Tensor:
     """`tensor[i, j]` is the expression for one element."""
 
@@ -37,8 +47,7 @@ class Tensor:
         self.order: tuple[int, ...] | None = None  # its axes in memory, outermost first
         self.content: Array | None = None  # its elements as numbers or sizes, if small and known
         self.recipe: Recipe | None = None  # how to make it at load, if only weights go into it
-        self.dequantised_from: tuple[Tensor, Tensor, Tensor] | None = None  # codes, scale, zero
-        self.reshaped_from: Tensor | None = None
+        self.derivation: Derivation | None = None
         self.unrounded: Tensor | None = None  # the float32 result that this float16 one rounds
         self.is_weight = False  # whether it is made that way, and no step writes it
         if isinstance(self.size, int) and self.size > MOST_ELEMENTS:
@@ -65,6 +74,11 @@ class Tensor:
         """The shape of a tensor that `is_static`, as plain integers."""
         assert self.is_static
         return tuple(size for size in self.shape if isinstance(size, int))
+
+    def source(self, step: str) -> Tensor | None:
+        """The one tensor from which that step made it, if it did."""
+        derivation = self.derivation
+        return derivation.operands[0] if derivation and derivation.step == step else None
 
     def __getitem__(self, index: Size | Sequence[Size]) -> Expr:
         index = index if isinstance(index, Sequence) else (index,)
@@ -156,6 +170,8 @@ class Graph:
     # What a new step is attributed to.
     nodes: tuple[str, ...] = ()
     branch: Branch = ()
+    remarks: dict[str, str] = field(default_factory=dict)  # on nodes, for the report
+    _made: dict[Hashable, Any] = field(default_factory=dict)
 
     def add(self, computation: Computation) -> None:
         self.steps.append(Step(computation, self.nodes, self.branch))
@@ -170,13 +186,22 @@ class Graph:
             return result[visit(term.args[1:])] if is_made else None
 
         added = self.steps[first:]
-        assert any(made in step.writes for step in added)
+        if not any(made in step.writes for step in added):  # it was there before
+            index = tuple(0 if size == 1 else Axis(size) for size in result.shape)
+            axes = tuple(axis for axis in index if isinstance(axis, Axis))
+            self.add(Loops(result[index], made[index], axes))
         self.steps[first:] = [
             dataclasses.replace(step, computation=rewrite(step.computation, renamed))
             if made in step.writes
             else step
             for step in added
         ]
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What was made under this key before, in the same branch, or else what `make` gives."""
+        if (key, self.branch) not in self._made:
+            self._made[key, self.branch] = make()
+        return self._made[key, self.branch]
 
     def stored_as(self, matrices: Tensor) -> str:
         """The type in which a matrix product's right-hand side is packed."""

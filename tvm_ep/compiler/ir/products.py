@@ -9,17 +9,27 @@ from tvm_ep.compiler.ir.graph import Tensor, TensorOperation, current, sizes
 from tvm_ep.compiler.ir.sizes import Axis, Size, product
 from tvm_ep.compiler.ir.windows import Window
 
-Zeros = tuple[Tensor, Tensor]
-"""The zero points of two 8-bit operands, whose product is then exact, in int32."""
+
+@dataclass(frozen=True)
+class Exact:
+    """Makes a product one of 8-bit codes less their zero points, which gives int32.
+
+    In a `MatMul` all three broadcast against the result. In a `Convolution` the bias does; the
+    image has one zero point, and the weights one for each filter, or one in all.
+    """
+
+    left_zero: Tensor
+    right_zero: Tensor
+    bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class MatMul(TensorOperation):
-    """Of two stacks of matrices that broadcast. So do the zero points, against the result."""
+    """Of two stacks of matrices that broadcast."""
 
     left: Tensor
     right: Tensor
-    zeros: Zeros | None = None
+    exact: Exact | None = None
 
 
 @dataclass(frozen=True)
@@ -28,7 +38,7 @@ class Convolution(TensorOperation):
     weights: Tensor  # [filter, channel of the group, ...]
     windows: tuple[Window, ...]
     groups: int
-    zeros: Zeros | None = None  # one for the image; one for each filter, or one in all
+    exact: Exact | None = None
 
 
 @dataclass(frozen=True)
@@ -62,23 +72,23 @@ class Product(Computation):
         return 2 * product(axis.extent for axis in (*self.nest, self.tap, self.depth))
 
 
-def matmul(a: Tensor, b: Tensor, zeros: Zeros | None = None) -> Tensor:
+def matmul(a: Tensor, b: Tensor, exact: Exact | None = None) -> Tensor:
     sizes().same(a.shape[-1], b.shape[-2], "the inner dimensions")
     stack = sizes().broadcast(a.shape[:-2], b.shape[:-2])
-    y = Tensor((*stack, a.shape[-2], b.shape[-1]), "int32" if zeros else a.dtype)
-    for zero in zeros or ():
+    y = Tensor((*stack, a.shape[-2], b.shape[-1]), "int32" if exact else a.dtype)
+    for zero in (exact.left_zero, exact.right_zero) if exact else ():
         for ours, theirs in zip(y.shape, sizes().broadcast(y.shape, zero.shape), strict=True):
             sizes().same(ours, theirs, "the sizes of a zero point and the product")
-    current().add(MatMul(*MatMul.into(y), a, b, zeros))
+    current().add(MatMul(*MatMul.into(y), a, b, exact))
     return y
 
 
 def convolve(
-    x: Tensor, w: Tensor, windows: Sequence[Window], groups: int, zeros: Zeros | None = None
+    x: Tensor, w: Tensor, windows: Sequence[Window], groups: int, exact: Exact | None = None
 ) -> Tensor:
     shape = (x.shape[0], w.shape[0], *(each.outputs for each in windows))
-    y = Tensor(shape, "int32" if zeros else x.dtype)
-    current().add(Convolution(*Convolution.into(y), x, w, tuple(windows), groups, zeros))
+    y = Tensor(shape, "int32" if exact else x.dtype)
+    current().add(Convolution(*Convolution.into(y), x, w, tuple(windows), groups, exact))
     return y
 
 

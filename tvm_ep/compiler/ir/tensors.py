@@ -7,9 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ep.compiler.ir.expr import Expr, Value, below, const, guarded, inside, lift, reduce, where
+from tvm_ep.compiler.ir.expr import (
+    Expr,
+    Value,
+    accumulator,
+    below,
+    const,
+    guarded,
+    inside,
+    lift,
+    reduce,
+    where,
+)
 from tvm_ep.compiler.ir.folding import fold
-from tvm_ep.compiler.ir.graph import Tensor, current, sizes, weight
+from tvm_ep.compiler.ir.graph import Derivation, Tensor, current, sizes, weight
 from tvm_ep.compiler.ir.loops import Check, Loops
 from tvm_ep.compiler.ir.sizes import Axis, Shape, Size, Sym, product, ravel, unravel
 from tvm_ep.runtime.program import Fault, Slot
@@ -86,11 +97,46 @@ def pointwise(function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
 
 
 def derived(result: Tensor, step: str, *operands: Tensor, argument: Sequence[Any] = ()) -> Tensor:
-    """Notes that `result` can also be made at load, if all its operands can."""
+    """Notes how `result` was made, and that it can be made at load if all its operands can."""
+    result.derivation = Derivation(step, operands, tuple(argument))
     recipes = tuple(tensor.recipe for tensor in operands if tensor.recipe)
     if len(recipes) == len(operands) and result.is_static:
         result.recipe = Recipe(step, result.static_shape, result.dtype, recipes, tuple(argument))
     return result
+
+
+def made_at_load(
+    step: str, shape: Sequence[Size], dtype: str, *operands: Tensor, argument: Sequence[Any] = ()
+) -> Tensor:
+    """What a recipe's step makes of weights, where no kernel could make it."""
+    recipe = derived(Tensor(shape, dtype), step, *operands, argument=argument).recipe
+    assert recipe is not None
+    return weight(recipe)
+
+
+def precomputed(function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
+    """`pointwise` for plain arithmetic, which is done at load if only weights go into it."""
+    result = pointwise(function, *tensors)
+    if result.content is not None and all(x.size == 1 for x in tensors):
+        return from_sizes(result.content, result.dtype)
+    if not all(x.recipe for x in tensors):
+        return result
+    operands = {accumulator(x.dtype, str(number)): x.recipe for number, x in enumerate(tensors)}
+
+    def recipe_of(value: Expr) -> Recipe:
+        if value.op == "const":
+            return Recipe("literal", (), value.dtype, argument=value.args)
+        if known := operands.get(value):
+            return known
+        inner = tuple(map(recipe_of, value.args))
+        return Recipe(value.op, np.broadcast_shapes(*(x.shape for x in inner)), value.dtype, inner)
+
+    made = weight(recipe_of(function(*operands)))
+    return (
+        made
+        if made.shape == result.shape
+        else made_at_load("broadcast", result.shape, made.dtype, made)
+    )
 
 
 def copy(x: Tensor) -> Tensor:
@@ -144,7 +190,6 @@ def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
     if tuple(shape) == x.shape:
         return x
     result = compute(shape, lambda *index: x[regroup(index, shape, x.shape)])
-    result.reshaped_from = x
     _note_inverse(lambda index: regroup(index, x.shape, shape))
     return derived(result, "reshape", x)
 
@@ -153,6 +198,8 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     if list(order) == list(range(x.rank)):
         return x
     back = np.argsort(order).tolist()
+    if (source := x.source("transpose")) and x.derivation and list(x.derivation.argument) == back:
+        return source
     result = compute([x.shape[axis] for axis in order], lambda *i: x[[i[axis] for axis in back]])
     _note_inverse(lambda index: tuple(index[axis] for axis in order))
     return derived(result, "transpose", x, argument=order)

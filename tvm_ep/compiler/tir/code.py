@@ -131,6 +131,10 @@ class CodeWriter(Values):
             width //= 2
         return Lane(width) if width > 1 else 0
 
+    @staticmethod
+    def width_of(value: Expr) -> int:
+        return width_of(value)
+
     def width_for(self, value: Expr, extent: Size) -> int:
         """Of the vectors in which to compute a value: several at once, if its chain is long."""
         is_long = any(getattr(term, "op", "") in POLYNOMIALS for term in walk(value))

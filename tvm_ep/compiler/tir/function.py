@@ -17,6 +17,7 @@ class Function:
         self._declarations: list[Tir] = []
         self._blocks: list[list[Tir]] = [[]]
         self._known: list[dict[Any, Tir]] = [{}]
+        self._imported: dict[str, None] = {}
 
     def add(self, statement: Tir) -> None:
         is_statement = isinstance(statement, tirx.Stmt)
@@ -86,11 +87,17 @@ class Function:
         self.add(tirx.DeclBuffer(buffer, data=tirx.reinterpret(buffer.data.ty, address)))
         return buffer
 
+    def import_llvm(self, *lines: str) -> None:
+        """Functions in LLVM's own language, for what TIR cannot say. Calls to them are inlined."""
+        self._imported["\n".join(lines)] = None
+
     def leave(self) -> None:
         self.add(tirx.Return(constant(0, "int32")))
 
     def finish(self, symbol: str) -> tirx.PrimFunc:
         body = _sequence([*self._declarations, *self._blocks[0]])
+        for text in self._imported:
+            body = tirx.AttrStmt(_ZERO, "pragma_import_llvm", ir.StringImm(text), body)
         function = tirx.PrimFunc(self.parameters, body, ir.PrimType("int32"))
         return function.with_attr("global_symbol", symbol)
 

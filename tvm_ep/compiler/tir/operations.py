@@ -145,6 +145,18 @@ def _fma(a: Tir, b: Tir, c: Tir) -> Tir:
     return _wrapping(tirx.Add)(_multiply(a, b), c)
 
 
+def _high_bytes(words: Tir) -> Tir:
+    """Of each half of a 32-bit word, the upper byte, as an int16."""
+    halves = call("reinterpret", f"int16x{2 * type_of(words)[1]}", words)
+    return call("reinterpret", str(words.ty.dtype), tirx.RShift(halves, _like(halves, 8)))
+
+
+def _add_halves(a: Tir, b: Tir) -> Tir:
+    """The two int16 of each word, apart."""
+    halves = (call("reinterpret", f"int16x{2 * type_of(x)[1]}", x) for x in (a, b))
+    return call("reinterpret", str(a.ty.dtype), tirx.Add(*halves))
+
+
 OPERATIONS: dict[str, Callable[..., Tir]] = {
     "add": _wrapping(tirx.Add),
     "sub": _wrapping(tirx.Sub),
@@ -167,6 +179,8 @@ OPERATIONS: dict[str, Callable[..., Tir]] = {
     "not": _logical(tirx.Not, tirx.BitwiseNot),
     "shift_left": tirx.LShift,
     "shift_right": tirx.RShift,
+    "high_bytes": _high_bytes,
+    "add_halves": _add_halves,
     "select": tirx.Select,
     "round": _same_type("nearbyint"),
     **{name: _same_type(name) for name in ("sqrt", "floor", "ceil", "copysign")},

@@ -19,8 +19,8 @@ from tvm_ep.compiler.ir.sizes import (
 )
 from tvm_ep.compiler.ir.term import Term, substitute, walk
 from tvm_ep.compiler.tir import math, operations
-from tvm_ep.compiler.tir.dot_products import DOT_PRODUCTS
 from tvm_ep.compiler.tir.function import Function
+from tvm_ep.compiler.tir.intrinsics import call_on_words
 from tvm_ep.compiler.tir.machine import Machine
 from tvm_ep.compiler.tir.operations import OPERATIONS, Tir, constant, spread, vector_type
 from tvm_ep.compiler.tir.scattered_reads import find_runs, read_runs
@@ -156,16 +156,17 @@ class Values:
             return total
         if op == "library":
             return operations.library_call(args[0], [self.value(x, lanes) for x in args[1:]])
+        if op == "intrinsic":
+            words = [self.value(x, lanes) for x in args[2:]]
+            return call_on_words(self.function, args[0], args[1], value.dtype, words)
         # Before a polynomial too, so that the recursion does not go through it to reach them.
         operands = [self.value(arg, lanes) for arg in args]
-        if op not in (*OPERATIONS, *DOT_PRODUCTS, "cast", "reinterpret"):
+        if op not in (*OPERATIONS, "cast", "reinterpret"):
             return self.value(math.expand(op, args))
         if op == "cast":
             return operations.cast(operands[0], value.dtype)
         if op == "reinterpret":
             return operations.call(op, vector_type(value.dtype, lanes), *operands)
-        if op in DOT_PRODUCTS:
-            return DOT_PRODUCTS[op](self.target, *operands)
         return OPERATIONS[op](*operands)
 
     def reduce(self, value: Expr) -> Tir:

@@ -2,6 +2,7 @@
 
 from tvm_ep.compiler.frontend.ops import (
     attention,
+    blocked,
     contrib,
     control,
     convolution,
@@ -14,6 +15,7 @@ from tvm_ep.compiler.frontend.ops import (
     movement,
     normalisation,
     pooling,
+    qlinear,
     quantised,
     recurrent,
     reduction,
@@ -24,6 +26,7 @@ from tvm_ep.compiler.frontend.ops import (
 
 __all__ = [
     "attention",
+    "blocked",
     "contrib",
     "control",
     "convolution",
@@ -36,6 +39,7 @@ __all__ = [
     "movement",
     "normalisation",
     "pooling",
+    "qlinear",
     "quantised",
     "recurrent",
     "reduction",

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tvm_ep.compiler.frontend.ops.codes import codes_of, rescaled
 from tvm_ep.compiler.frontend.ops.normalisation import per_channel
 from tvm_ep.compiler.frontend.ops.operands import expect
 from tvm_ep.compiler.frontend.ops.registry import lowers
@@ -11,7 +10,7 @@ from tvm_ep.compiler.frontend.ops.sliding import per_axis, slide, split_padding
 from tvm_ep.compiler.ir.graph import Tensor, sizes
 from tvm_ep.compiler.ir.products import convolve, convolve_transposed
 from tvm_ep.compiler.ir.sizes import Size, maximum
-from tvm_ep.compiler.ir.tensors import arithmetic, reshape
+from tvm_ep.compiler.ir.tensors import arithmetic
 from tvm_ep.compiler.ir.windows import Window
 
 
@@ -48,11 +47,6 @@ def conv_windows(
 @lowers("Conv")
 def conv(x: Tensor, w: Tensor, bias: Tensor | None = None, **attributes: Any) -> Tensor:
     windows, groups = conv_windows(x, w, **attributes)
-    if codes := codes_of(x, w, w.rank):
-        (a, a_scale, a_zero), (b, b_scale, b_zero) = codes
-        total = convolve(a, b, windows, groups, (a_zero, b_zero))
-        by_filter = reshape(b_scale, b_scale.shape[:-1])
-        return with_bias(rescaled(total, a_scale, by_filter), bias)
     return with_bias(convolve(x, w, windows, groups), bias)
 
 

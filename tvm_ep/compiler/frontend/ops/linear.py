@@ -2,7 +2,6 @@
 
 import string
 
-from tvm_ep.compiler.frontend.ops.codes import codes_of, rescaled
 from tvm_ep.compiler.frontend.ops.operands import expect, expect_shape
 from tvm_ep.compiler.frontend.ops.registry import lowers
 from tvm_ep.compiler.frontend.signature import FLOATS
@@ -11,7 +10,6 @@ from tvm_ep.compiler.ir.products import matmul
 from tvm_ep.compiler.ir.sizes import Size, product
 from tvm_ep.compiler.ir.tensors import (
     arithmetic,
-    at_load,
     broadcast_reader,
     compute,
     filled,
@@ -41,10 +39,7 @@ def without_added_axes(y: Tensor, a: Tensor, b: Tensor) -> Tensor:
 @lowers("MatMul", dtypes=_MULTIPLIED)
 def mat_mul(a: Tensor, b: Tensor) -> Tensor:
     left, right = as_matrices(a, b)
-    if codes := codes_of(left, right, 1):
-        (a, a_scale, a_zero), (b, b_scale, b_zero) = codes
-        return rescaled(matmul(a, b, (a_zero, b_zero)), a_scale, b_scale)
-    return without_added_axes(matmul(at_load(left), right), a, b)
+    return without_added_axes(matmul(left, right), a, b)
 
 
 @lowers("Gemm")

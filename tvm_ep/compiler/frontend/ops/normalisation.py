@@ -136,7 +136,7 @@ def _repeated(values: Tensor, groups: Size, members: Size) -> Tensor:
 def instance_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
 ) -> Tensor:
-    image, groups = x.reshaped_from, x.shape[1]
+    image, groups = x.source("reshape"), x.shape[1]
     if image and image.rank > 2 and image.shape[0] == x.shape[0] and isinstance(groups, int):
         members = image.shape[1] // max(groups, 1)
         if isinstance(members, int) and 0 < members * groups == image.shape[1]:

@@ -20,7 +20,7 @@ from tvm_ep.compiler.ir.expr import (
     reduce,
     where,
 )
-from tvm_ep.compiler.ir.graph import Tensor, sizes
+from tvm_ep.compiler.ir.graph import Derivation, Tensor, sizes
 from tvm_ep.compiler.ir.sizes import Shape, Size, ceildiv, maximum, minimum, ravel, unravel
 from tvm_ep.compiler.ir.tensors import compute, pointwise, reduced
 from tvm_ep.compiler.ir.windows import Window, sources
@@ -79,6 +79,7 @@ def max_pool(
 ) -> list[Tensor]:
     windows = slide(x, kernel_shape, auto_pad, dilations, pads, strides, ceil_mode)
     y = _plain_pool("max", x, windows)
+    y.derivation = Derivation("select", (x,), (lambda codes: _plain_pool("max", codes, windows),))
 
     def position(index: Shape, at: Shape) -> Expr:
         is_best = x[at].equals(y[index]) | ~x[at].equals(x[at])

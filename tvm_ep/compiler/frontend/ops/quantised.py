@@ -1,62 +1,116 @@
-"""Quantisation, and products of quantised tensors."""
+"""ONNX's quantisation, and its products of quantised tensors."""
 
 from typing import Any
 
-import numpy as np
-
-from tvm_ep.compiler.frontend.ops.convolution import conv_windows, with_bias
-from tvm_ep.compiler.frontend.ops.linear import as_matrices, without_added_axes
-from tvm_ep.compiler.frontend.ops.operands import axis_of, expect_shape, supported_if
+from tvm_ep.compiler.frontend.ops.convolution import conv, conv_windows
+from tvm_ep.compiler.frontend.ops.linear import as_matrices, mat_mul, without_added_axes
+from tvm_ep.compiler.frontend.ops.operands import axis_of, expect, expect_shape, supported_if
 from tvm_ep.compiler.frontend.ops.registry import lowers
-from tvm_ep.compiler.frontend.signature import dtype_of
-from tvm_ep.compiler.ir.expr import ROUNDER, Expr, const, larger, smaller, where
+from tvm_ep.compiler.frontend.signature import NARROW, dtype_of
+from tvm_ep.compiler.ir.dtypes import DTYPES
+from tvm_ep.compiler.ir.expr import Expr, const, larger, smaller, where
 from tvm_ep.compiler.ir.graph import Tensor, sizes
-from tvm_ep.compiler.ir.products import convolve, matmul
-from tvm_ep.compiler.ir.sizes import ceildiv
+from tvm_ep.compiler.ir.products import Exact, convolve, matmul
+from tvm_ep.compiler.ir.quantised import (
+    Quantised,
+    by_element,
+    dequantise,
+    known_value,
+    nearest_code,
+    quantise,
+)
+from tvm_ep.compiler.ir.sizes import Size, ceildiv, ravel
 from tvm_ep.compiler.ir.tensors import (
     arithmetic,
+    as_half,
     cast,
     compute,
     filled,
+    made_at_load,
+    pad_end,
     pointwise,
+    precomputed,
     reduced,
     replaced,
     reshape,
 )
 
-_BYTES = ("uint8", "int8")
-_CODES = (*_BYTES, "uint16", "int16")
+BYTES = ("uint8", "int8")
+_CODES = (*BYTES, "uint16", "int16")
+LONGEST_ROUNDED_BLOCK = 4096
 
 
-def _spread(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
-    """A scale or a zero point, so that it broadcasts against x."""
+def along(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """A scale or a zero point, with its values along that axis of x."""
     if values.size == 1 and not block_size:
         return reshape(values, ())
     axis = axis_of(axis, x.rank)
-    if not block_size:
-        expect_shape(values, (x.shape[axis],), "a scale or a zero point")
-        return reshape(values, (values.size, *[1] * (x.rank - 1 - axis)))
-    expect_shape(values, replaced(x.shape, axis, ceildiv(x.shape[axis], block_size)), "a scale")
-    return compute(x.shape, lambda *i: values[replaced(i, axis, i[axis] // block_size)])
+    if block_size:
+        expect(block_size > 0, "block_size is negative")
+        blocks = ceildiv(x.shape[axis], block_size)
+        expect_shape(values, replaced(x.shape, axis, blocks), "a scale or a zero point")
+        return values
+    expect_shape(values, (x.shape[axis],), "a scale or a zero point")
+    return reshape(values, (values.size, *[1] * (x.rank - 1 - axis)))
 
 
-def _single(value: Tensor | None, dtype: str) -> Tensor:
+def single(value: Tensor | None, dtype: str) -> Tensor:
+    """A per-tensor operand. One that is left out is 0."""
     if value is None:
         return filled(0, dtype)
     sizes().same(value.size, 1, "the size of a per-tensor operand and 1")
     return reshape(value, ())
 
 
-def _code(real: Expr, zero: Expr) -> Expr:
-    """Rounds and saturates to the zero point's type. NaN gives the lowest code, as in ORT."""
-    limits = np.iinfo(zero.dtype)
-    low, high = (limit - zero.astype(real.dtype) for limit in (limits.min, limits.max))
-    real = where(real > low, real, low)
-    rounded = (where(real < high, real, high) + ROUNDER).reinterpret("int32")
-    return rounded.astype(zero.dtype) + zero
+def real(codes: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    """Of codes with one scale."""
+    return dequantise(Quantised.of(codes, single(scale, scale.dtype), single(zero, codes.dtype)))
 
 
-@lowers("QuantizeLinear", dtypes=("float32", "float16"))
+def coded(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: str) -> Tensor:
+    """With one scale. `dtype` is the format of the codes if they have no zero point."""
+    return quantise(x, single(scale, scale.dtype), single(zero, dtype))
+
+
+def unsigned_codes(x: Tensor) -> tuple[Tensor, int]:
+    """A weight of fewer than 8 bits as uint8, and what that has added. Kernels read it packed."""
+    supported_if(x.recipe, f"only weights may be of the type {x.dtype}")
+    kind, per_byte = DTYPES[x.dtype], 8 // DTYPES[x.dtype].bits
+    shift = -kind.values[0]
+    if (value := known_value(x)) is not None:
+        zeros = pad_end(reshape(filled(0, "uint8"), [1] * x.rank), x.shape)
+        codes = arithmetic("add", zeros, filled(value + shift, "uint8"))
+        return codes, shift
+    made = precomputed(lambda code: (code.astype("int8") + shift).astype("uint8"), x)
+    count = ceildiv(x.size, per_byte)
+    flat = pad_end(reshape(made, (x.size,)), (count * per_byte,))
+    packed = made_at_load("pack", (count,), "uint8", flat, argument=[kind.bits])
+
+    def element(*index: Size) -> Expr:
+        place = ravel(index, x.shape)
+        return code_in(packed[place // per_byte], place % per_byte, kind.bits)
+
+    codes = compute(x.shape, element)
+    codes.recipe = made.recipe
+    return codes, shift
+
+
+def code_in(byte: Expr, place: Size, bits: int) -> Expr:
+    return (byte.astype("int32") >> place * bits & (1 << bits) - 1).astype("uint8")
+
+
+def with_zero_points(x: Tensor, zero: Tensor | None) -> tuple[Tensor, Tensor, int]:
+    """Codes and their zero points in a format that kernels read, and their bits if fewer than 8."""
+    if x.dtype not in NARROW:
+        return x, zero or filled(0, x.dtype), 0
+    codes, shift = unsigned_codes(x)
+    if zero is None or known_value(zero) is not None:
+        value = known_value(zero) if zero else 0
+        return codes, filled((value or 0) + shift, "uint8"), DTYPES[x.dtype].bits
+    return codes, unsigned_codes(zero)[0], DTYPES[x.dtype].bits
+
+
+@lowers("QuantizeLinear", "com.microsoft.QuantizeLinear", dtypes=("float32", "float16"))
 def quantize_linear(
     x: Tensor,
     scale: Tensor,
@@ -72,13 +126,20 @@ def quantize_linear(
     supported_if(
         dtype in _CODES and scale.dtype == x.dtype, f"codes of type {dtype} are not supported"
     )
-    offset = _spread(zero, x, axis, block_size) if zero else filled(0, dtype)
-    return pointwise(
-        lambda v, s, z: _code(v / s, z), x, _spread(scale, x, axis, block_size), offset
-    )
+
+    def spread(values: Tensor) -> Tensor:
+        return by_element(
+            along(values, x, axis, block_size), x.shape, axis % max(x.rank, 1), block_size
+        )
+
+    return quantise(x, spread(scale), spread(zero) if zero else filled(0, dtype))
 
 
-@lowers("DequantizeLinear", dtypes=(*_CODES, "int32"), widens=False)
+@lowers(
+    *("DequantizeLinear", "com.microsoft.DequantizeLinear"),
+    dtypes=(*_CODES, *NARROW, "int32"),
+    widens=False,
+)
 def dequantize_linear(
     x: Tensor,
     scale: Tensor,
@@ -88,12 +149,24 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    factor = cast(_spread(scale, x, axis, block_size), "float32")
-    offset = _spread(zero, x, axis, block_size) if zero else filled(0, x.dtype)
-    y = arithmetic("mul", arithmetic("sub", cast(x, "float32"), cast(offset, "float32")), factor)
-    if x.dtype in _BYTES and not block_size:
-        y.dequantised_from = x, factor, offset
-    return cast(y, dtype_of(output_dtype) if output_dtype else scale.dtype)
+    if zero:
+        along(zero, x, axis, block_size)
+    codes, offset, bits = with_zero_points(x, zero)
+    offset = along(offset, x, axis, block_size) if offset.rank else offset
+    block_axis = axis_of(axis, x.rank) if block_size else 0
+    # ORT makes such a matrix, and the product by it, a MatMulNBits at accuracy_level 4.
+    rounds_rows = (x.rank, block_axis, block_size.bit_count()) == (2, 0, 1)
+    y = dequantise(
+        Quantised.of(
+            *(codes, along(scale, x, axis, block_size), offset),
+            block=block_size,
+            block_axis=block_axis,
+            narrow_bits=bits,
+            rounds_rows=rounds_rows and block_size <= LONGEST_ROUNDED_BLOCK,
+        )
+    )
+    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
+    return as_half(y) if dtype == "float16" and x.recipe else cast(y, dtype)
 
 
 @lowers("DynamicQuantizeLinear", dtypes=("float32",))
@@ -104,45 +177,51 @@ def dynamic_quantize_linear(x: Tensor) -> list[Tensor]:
     scale = pointwise(
         lambda a, b: where(b > a, (larger(b, 0) - smaller(a, 0)) / 255.0, 1), low, high
     )
-    zero = pointwise(lambda a, s: _code(-smaller(a, 0) / s, const(0, "uint8")), low, scale)
-    return [pointwise(lambda v, s, z: _code(v / s, z), x, scale, zero), scale, zero]
+    zero = pointwise(lambda a, s: nearest_code(-smaller(a, 0) / s, const(0, "uint8")), low, scale)
+    return [pointwise(lambda v, s, z: nearest_code(v / s, z), x, scale, zero), scale, zero]
 
 
-def _by_row(values: Tensor | None, dtype: str) -> Tensor:
+def by_row(values: Tensor | None, dtype: str) -> Tensor:
     if values is None or values.size == 1:
-        return _single(values, dtype)
+        return single(values, dtype)
     return reshape(values, (values.size, 1)) if values.rank == 1 else values
 
 
-def _by_column(values: Tensor | None, dtype: str) -> Tensor:
-    return _single(values, dtype) if values is None or values.size == 1 else values
+def by_column(values: Tensor | None, dtype: str) -> Tensor:
+    return single(values, dtype) if values is None or values.size == 1 else values
 
 
-@lowers("MatMulInteger", dtypes=_BYTES)
+@lowers("MatMulInteger", dtypes=BYTES)
 def mat_mul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    y = matmul(*as_matrices(a, b), (_by_row(a_zero, a.dtype), _by_column(b_zero, b.dtype)))
+    y = matmul(*as_matrices(a, b), Exact(by_row(a_zero, a.dtype), by_column(b_zero, b.dtype)))
     return without_added_axes(y, a, b)
 
 
-def _requantise(
-    total: Tensor, a_scale: Tensor, b_scale: Tensor, scale: Tensor, zero: Tensor
-) -> Tensor:
-    factor = pointwise(lambda a, b, y: a * b / y, a_scale, b_scale, _single(scale, scale.dtype))
-    offset = _single(zero, zero.dtype)
-    return pointwise(lambda v, f, z: _code(v.astype(f.dtype) * f, z), total, factor, offset)
+def real_matrices(
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor | None,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """The operands of a product, with a scale for each row of one and each column of the other."""
+    a, b = as_matrices(a, b)
+    left = Quantised.of(a, by_row(a_scale, "float32"), by_row(a_zero, a.dtype))
+    right = Quantised.of(b, by_column(b_scale, "float32"), by_column(b_zero, b.dtype))
+    return dequantise(left), dequantise(right)
 
 
-@lowers("QLinearMatMul", dtypes=_BYTES)
+@lowers("QLinearMatMul", dtypes=BYTES)
 def quantised_mat_mul(*operands: Tensor) -> Tensor:
-    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = operands
-    total = matmul(*as_matrices(a, b), (_by_row(a_zero, a.dtype), _by_column(b_zero, b.dtype)))
-    scales = _by_row(a_scale, scale.dtype), _by_column(b_scale, scale.dtype)
-    return without_added_axes(_requantise(total, *scales, scale, zero), a, b)
+    *inputs, scale, zero = operands
+    codes = coded(mat_mul(*real_matrices(*inputs)), scale, zero, zero.dtype)
+    return without_added_axes(codes, inputs[0], inputs[3])
 
 
-@lowers("ConvInteger", dtypes=_BYTES)
+@lowers("ConvInteger", dtypes=BYTES)
 def conv_integer(
     x: Tensor,
     w: Tensor,
@@ -151,14 +230,20 @@ def conv_integer(
     **attributes: Any,
 ) -> Tensor:
     windows, groups = conv_windows(x, w, **attributes)
-    w_zero = _spread(w_zero, w, 0) if w_zero else filled(0, w.dtype)
-    return convolve(x, w, windows, groups, (_single(x_zero, x.dtype), w_zero))
+    w_zero = along(w_zero, w, 0) if w_zero else filled(0, w.dtype)
+    return convolve(x, w, windows, groups, Exact(single(x_zero, x.dtype), w_zero))
 
 
-@lowers("QLinearConv", dtypes=_BYTES)
+def real_bias(bias: Tensor, a_scale: Tensor, b_scale: Tensor) -> Tensor:
+    """Of int32 codes, which have the scale of the product that they are added to."""
+    scale = precomputed(Expr.__mul__, single(a_scale, "float32"), reshape(b_scale, (b_scale.size,)))
+    bias = reshape(bias, (1,)) if bias.rank == 0 else bias
+    return dequantise(Quantised.of(bias, scale, filled(0, "int32")))
+
+
+@lowers("QLinearConv", dtypes=BYTES)
 def quantised_conv(*operands: Tensor, **attributes: Any) -> Tensor:
-    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = operands
-    total = with_bias(conv_integer(x, w, x_zero, w_zero, **attributes), bias[0] if bias else None)
-    return _requantise(
-        total, _single(x_scale, scale.dtype), _spread(w_scale, total, 1), scale, zero
-    )
+    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *rest = operands
+    weights = dequantise(Quantised.of(w, along(w_scale, w, 0), along(w_zero, w, 0)))
+    bias = real_bias(rest[0], x_scale, w_scale) if rest and rest[0] else None
+    return coded(conv(real(x, x_scale, x_zero), weights, bias, **attributes), scale, zero, x.dtype)

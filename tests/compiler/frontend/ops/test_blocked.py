@@ -1,0 +1,173 @@
+"""Weights of 2, 4 and 8 bits, each against a NumPy model of its rounding."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tests.compiler.fuzz.trial import TARGETS
+from tests.support import (
+    Weight,
+    assert_close,
+    check,
+    check_node,
+    node_model,
+    parse,
+    random,
+    tvm_session,
+)
+from tvm_ep.runtime.narrow import pack
+
+ORT = {"domain": "com.microsoft"}
+
+
+def padded(x, multiple):
+    return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % multiple)])
+
+
+def rounded_in_blocks(a, block):
+    blocks = padded(a, block).reshape(len(a), -1, block)
+    largest = abs(blocks).max(-1, keepdims=True)
+    codes = np.rint(blocks * (np.float32(127) / np.maximum(largest, np.float32(1e-30))))
+    return (codes * (largest / np.float32(127))).reshape(len(a), -1)[:, : a.shape[1]]
+
+
+def n_bits(depth, columns, bits, block, zeros, level):
+    """A model of one product with a bias, and what it must give."""
+    codes = random(columns, depth, dtype="uint8", high=1 << bits)
+    scales = random(columns, -(-depth // block)) / 9
+    zero = random(*scales.shape, dtype="uint8", high=1 << bits) + np.float32(zeros == "float") / 4
+    given = {
+        "none": None,
+        "codes": pack(padded(zero.astype("uint8"), 8 // bits), bits),
+        "float": zero,
+    }
+    zero = np.full_like(zero, 1 << bits - 1) if zeros == "none" else zero
+    packed, bias = pack(padded(codes, block), bits).reshape(*scales.shape, -1), random(columns)
+    operands = [
+        None if x is None else Weight(x) for x in (packed, scales, given[zeros], None, bias)
+    ]
+    attributes = {
+        "K": depth,
+        "N": columns,
+        "bits": bits,
+        "block_size": block,
+        "accuracy_level": level,
+    }
+    model, _ = node_model("MatMulNBits", random(1, depth), *operands, **attributes, **ORT)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "rows"
+    weights = (codes - zero.repeat(block, 1)[:, :depth]) * scales.repeat(block, 1)[:, :depth]
+
+    def expected(a):
+        a = rounded_in_blocks(a, block) if level == 4 and zeros != "float" else a
+        return (a.astype("float64") @ weights.T + bias).astype("float32")
+
+    return model, expected
+
+
+@pytest.mark.parametrize(
+    ("depth", "columns", "bits", "block", "zeros", "level", "target"),
+    [
+        (1088, 70, 4, 32, "none", 4, ""),
+        (100, 20, 4, 16, "codes", 4, ""),
+        (256, 9, 8, 128, "codes", 4, ""),
+        (96, 16, 2, 32, "none", 4, ""),
+        (1088, 20, 4, 64, "none", 0, ""),
+        (70, 9, 2, 16, "codes", 0, ""),
+        (64, 9, 4, 32, "float", 4, ""),
+        (96, 20, 4, 32, "none", 4, TARGETS[-2]),
+        (256, 8, 4, 128, "codes", 4, TARGETS[-2]),
+        (64, 8, 8, 32, "none", 4, TARGETS[-2]),
+        (64, 8, 8, 32, "codes", 0, TARGETS[-2]),
+        (64, 4, 4, 32, "none", 4, TARGETS[-1]),
+    ],
+)
+def test_mat_mul_n_bits_rounds_only_at_level_4(depth, columns, bits, block, zeros, level, target):
+    model, expected = n_bits(depth, columns, bits, block, zeros, level)
+    session = tvm_session(model, target=target)
+    for rows in (1, 2, 7, 31):
+        a = random(rows, depth)
+        a[-1, :block] = 0
+        assert_close(session.run(None, {"x0": a})[0], expected(a), tolerance=1e-5)
+    # REMARKS
+
+
+def test_mat_mul_n_bits_in_float16_is_orts():
+    operands = random(8, 2, 16, dtype="uint8", high=256), random(8, 2, dtype="float16") / 8
+    a = random(2, 3, 64, dtype="float16")
+    check_node("MatMulNBits", a, *map(Weight, operands), K=64, N=8, block_size=32, **ORT)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "block", "has_zeros", "product"),
+    [
+        (ml_dtypes.int4, 32, False, "MatMul(x, w)"),
+        (ml_dtypes.uint4, 16, True, "Gemm(x, w)"),
+        (np.int8, 32, True, "MatMul(x, w)"),
+        (np.int8, 0, False, "MatMul(x, w)"),
+        (ml_dtypes.int4, 0, True, "Gemm<transB=1>(x, w)"),
+        (ml_dtypes.int4, 32, False, "Gemm<transB=1>(x, w)"),
+    ],
+)
+def test_a_dequantised_weight_stays_small(dtype, block, has_zeros, product):
+    depth, columns, limits = 512, 32, ml_dtypes.iinfo(dtype)
+    shape = (depth // block, columns) if block else (columns,)
+    codes, zeros = (
+        random(*s, dtype="int16", low=limits.min, high=limits.max + 1)
+        for s in ((depth, columns), shape)
+    )
+    scales, zeros, is_turned = random(*shape), zeros * has_zeros, "transB" in product
+    stored = {"q": codes.astype(dtype), "s": scales} | (
+        {"z": zeros.astype(dtype)} if has_zeros else {}
+    )
+    model = parse(
+        f"""g (float[n, {depth}] x) => (y) {{
+            w = DequantizeLinear<axis={int(bool(block) == is_turned)}, block_size={block}>({", ".join(stored)})
+            y = {product} }}""",
+        **{name: value.T.copy() if is_turned else value for name, value in stored.items()},
+    )
+    weights = (codes - zeros.repeat(block or 1, 0)) * scales.repeat(block or 1, 0)
+    session = tvm_session(model)
+    for x in (random(1, depth), random(20, depth)):
+        rows = rounded_in_blocks(x, block) if block and not is_turned else x
+        assert_close(session.run(None, {"x": x})[0], np.float32(rows @ weights), tolerance=1e-5)
+    assert session.report().weight_bytes < 3 * codes.size
+
+
+def test_a_narrow_weight_that_no_product_reads_is_unpacked():
+    model = parse(
+        "g (float[5, 7] x) => (y) { w = DequantizeLinear<block_size=3>(q, s, z)  y = Add(x, w) }",
+        q=random(5, 7, dtype="int8", low=-8, high=8).astype(ml_dtypes.int4),
+        s=random(5, 3),
+        z=random(5, 3, dtype="int8", low=-8, high=8).astype(ml_dtypes.int4),
+    )
+    check(model, {"x": random(5, 7)})
+
+
+@pytest.mark.parametrize(("depth", "kind"), [(64, 0), (48, 1), (6, 1)])
+def test_mat_mul_bnb4_is_orts(depth, kind):
+    operands = random(10 * depth // 2, dtype="uint8", high=256), random(-(-10 * depth // 32))
+    attributes = {"K": depth, "N": 10, "block_size": 32, "quant_type": kind}
+    for rows in (2, 19)[: 1 + kind]:
+        check_node("MatMulBnb4", random(rows, depth), *map(Weight, operands), **attributes, **ORT)
+
+
+@pytest.mark.parametrize(("bits", "has_zeros"), [(4, False), (2, True), (8, True)])
+def test_gather_block_quantized_reads_bytes_as_ort_does(bits, has_zeros):
+    data, scales = random(9, 48 * bits // 8, dtype="uint8", high=256), random(9, 3)
+    zeros = [Weight(random(9, -(-3 * bits // 8), dtype="uint8", high=256))] * has_zeros
+    operands = Weight(data), np.array([[0, -1], [8, 9]]), Weight(scales), *zeros
+    check_node("GatherBlockQuantized", *operands, bits=bits, block_size=16, exact=True, **ORT)
+
+
+def test_gather_block_quantized_reads_int4_along_any_axis():
+    data, zeros = (
+        random(n, 7, dtype="int8", low=-8, high=8).astype(ml_dtypes.int4) for n in (33, 3)
+    )
+    operands = (
+        Weight(data),
+        np.int32([6, 0, -2]),
+        Weight(random(3, 7, dtype="float16")),
+        Weight(zeros),
+    )
+    axes = {"gather_axis": 1, "quantize_axis": 0}
+    check_node("GatherBlockQuantized", *operands, block_size=16, **axes, **ORT)

@@ -1,0 +1,96 @@
+"""ORT's own operators on 8-bit codes."""
+
+import numpy as np
+import pytest
+from onnx import helper
+
+from tests.support import Weight, cpu_session, node_model, random, tvm_session
+
+f32 = np.float32
+
+
+def codes(*shape, dtype="uint8"):
+    return random(*shape, dtype=dtype, low=np.iinfo(dtype).min, high=np.iinfo(dtype).max + 1)
+
+
+def scaled(scale, zero, dtype="uint8"):
+    return Weight(f32(scale)), Weight(np.array(zero + np.iinfo(dtype).min, dtype))
+
+
+def assert_like_orts(op_type, *arguments, off_by_one=0.0, **attributes):
+    """That share of the codes may be one away, where ORT rounds something on the way."""
+    as_in = attributes.pop("opset", None)
+    model, feeds = node_model(op_type, *arguments, domain="com.microsoft", **attributes)
+    if as_in:
+        model.graph.node[0].attribute.append(helper.make_attribute("opset", as_in))
+    (got,), (want,) = (make(model).run(None, feeds) for make in (tvm_session, cpu_session))
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    assert len(np.unique(want)) > 3
+    if got.dtype == f32:
+        np.testing.assert_allclose(got, want, atol=1e-5 * abs(want).max())
+        return
+    distance = abs(got.astype(int) - want)
+    assert distance.max() <= 1
+    assert distance.mean() <= off_by_one
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+@pytest.mark.parametrize(("op_type", "scale"), [("QLinearAdd", 0.031), ("QLinearMul", 0.043)])
+def test_a_binary_operator_broadcasts(op_type, scale, dtype):
+    a, b = (
+        (codes(3, 5, 64, dtype=dtype), *scaled(0.021, 120, dtype)),
+        (codes(5, 64, dtype=dtype), *scaled(0.013, 7, dtype)),
+    )
+    assert_like_orts(op_type, *a, *b, *scaled(scale, 101, dtype), off_by_one=0.002)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "scale", "attributes"),
+    [
+        ("QLinearLeakyRelu", 0.031, {"alpha": 0.2}),
+        ("QLinearSigmoid", 1 / 256, {}),
+        ("QLinearSoftmax", 1 / 256, {"axis": 1, "opset": 13}),
+        ("QLinearSoftmax", 1 / 256, {"axis": 2, "opset": 11}),
+        ("QLinearGlobalAveragePool", 0.011, {}),
+        ("QLinearGlobalAveragePool", 0.011, {"channels_last": 1}),
+        ("QLinearAveragePool", 0.023, {"kernel_shape": [3, 3], "pads": [1] * 4, "strides": [2, 1]}),
+    ],
+)
+def test_a_unary_operator(op_type, scale, attributes):
+    zero = 0 if scale == 1 / 256 else 99
+    operands = codes(2, 9, 5, 7), *scaled(0.037, 131), *scaled(scale, zero)
+    assert_like_orts(op_type, *operands, off_by_one=0.01, **attributes)
+
+
+def test_concat_rescales_only_the_pieces_that_need_it():
+    pieces = codes(2, 3, 9), *scaled(0.02, 5), codes(2, 4, 9), *scaled(0.013, 90)
+    assert_like_orts("QLinearConcat", *scaled(0.02, 5), *pieces, axis=1)
+
+
+def test_where_picks_from_two_scales():
+    sides = codes(4, 9), *scaled(0.02, 5), codes(9), *scaled(0.013, 90)
+    assert_like_orts("QLinearWhere", random(4, 9, dtype="bool"), *sides, *scaled(0.02, 5))
+
+
+@pytest.mark.parametrize("is_quantised", [True, False])
+def test_q_gemm_has_a_scale_for_each_column(is_quantised):
+    b = codes(20, 37, dtype="int8"), random(20, low=0.001, high=0.002), np.zeros(20, "int8")
+    bias = Weight(random(20, dtype="int32", low=-9999, high=9999))
+    operands = codes(37, 5), *scaled(0.02, 120), *map(Weight, b), bias
+    result = scaled(0.031, 101) if is_quantised else ()
+    assert_like_orts("QGemm", *operands, *result, alpha=0.5, transA=1, transB=1)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_products_that_give_floats(dtype):
+    b, scale, zero, bias = map(
+        Weight, (codes(37, 20, dtype=dtype), random(20), codes(20, dtype=dtype), random(20))
+    )
+    assert_like_orts("DynamicQuantizeMatMul", random(2, 5, 37), b, scale, zero, bias)
+    a = codes(2, 5, 37), f32([0.02]), np.uint8([9])
+    assert_like_orts("MatMulIntegerToFloat", a[0], b, a[1], scale, a[2], zero, bias)
+
+
+def test_orts_own_conversions():
+    assert_like_orts("QuantizeLinear", random(4, 9), *scaled(1e-4, 7, "uint16"))
+    assert_like_orts("DequantizeLinear", codes(4, 9), Weight(random(9)), Weight(codes(9)), axis=1)

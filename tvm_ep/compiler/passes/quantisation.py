@@ -1,0 +1,255 @@
+"""Moves the scales of quantised tensors outside the products, pools and sums that read them.
+
+Lowering leaves float32 steps between `dequantise` and `Quantise`, whatever the operators were. This
+pass makes them steps on the codes, which round as ORT's own kernels do.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from tvm_ep.compiler.ir.dtypes import DTYPES
+from tvm_ep.compiler.ir.expr import ROUNDER, Expr, fma, where
+from tvm_ep.compiler.ir.graph import Graph, Tensor, TensorOperation, current
+from tvm_ep.compiler.ir.products import Convolution, Exact, MatMul
+from tvm_ep.compiler.ir.quantised import (
+    BlockedMatMul,
+    Quantise,
+    Quantised,
+    known_value,
+    nearest_code,
+)
+from tvm_ep.compiler.ir.tensors import (
+    arithmetic,
+    cast,
+    copy,
+    filled,
+    pointwise,
+    precomputed,
+    reshape,
+    transpose,
+)
+
+_SHORTEST_BLOCK = 16  # of which any other must be a multiple, so that it fills whole words
+
+
+@dataclasses.dataclass(frozen=True)
+class _IntegerProduct:
+    """A float32 product that is an exact one of codes, times `scale`."""
+
+    operation: MatMul | Convolution
+    scale: Tensor
+
+    def total(self, bias: Tensor | None = None) -> Tensor:
+        total, exact = Tensor(self.operation.result.shape, "int32"), self.operation.exact
+        assert exact is not None
+        store, value = TensorOperation.into(total)
+        exact = dataclasses.replace(exact, bias=bias)
+        current().add(dataclasses.replace(self.operation, store=store, value=value, exact=exact))
+        return total
+
+    def real(self) -> Tensor:
+        return pointwise(lambda y, scale: y.astype("float32") * scale, self.total(), self.scale)
+
+
+def move_scales(graph: Graph) -> None:
+    products: dict[Tensor, _IntegerProduct] = {}
+    nodes = {step.writes[0]: step.nodes for step in graph.steps}
+    for step in graph.rebuilding():
+        operation, result = step.computation, step.writes[0]
+        if isinstance(operation, Quantise):
+            graph.define(result, lambda each: _quantised(each, products, nodes), operation)
+        elif not isinstance(operation, MatMul | Convolution) or operation.exact:
+            graph.steps.append(step)
+        elif product := _as_integers(operation):
+            products[result] = product
+            graph.define(result, _IntegerProduct.real, product)
+        elif blocked := _as_blocked(operation):
+            graph.add(blocked)
+        else:
+            graph.steps.append(step)
+            if reason := _why_in_floats(operation):
+                graph.remarks[step.nodes[-1]] = f"it runs in float32, since {reason}"
+
+
+def quantised_form(x: Tensor) -> Quantised | None:
+    """What it is in codes, if it only rearranges or selects from a dequantised tensor."""
+    derivation = x.derivation
+    if derivation is None or derivation.step not in (
+        "dequantise",
+        "transpose",
+        "reshape",
+        "select",
+    ):
+        return None
+    if derivation.step == "dequantise":
+        found: Quantised = derivation.argument[0]
+        return found
+    if (source := quantised_form(derivation.operands[0])) is None:
+        return None
+    parts = source.codes, source.scale, source.zero
+    if derivation.step == "transpose":
+        codes, scale, zero = (transpose(part, derivation.argument) for part in parts)
+        axis = derivation.argument.index(source.block_axis)
+        return dataclasses.replace(
+            source, codes=codes, scale=scale, zero=zero, block_axis=axis, rounds_rows=False
+        )
+    if (
+        derivation.step == "reshape"
+        and source.codes.rank == 1
+        and x.shape[:1] == source.codes.shape
+    ):
+        codes, scale, zero = (reshape(part, (part.size, *x.shape[1:])) for part in parts)
+        return dataclasses.replace(source, codes=codes, scale=scale, zero=zero)  # as a bias is
+    if not source.is_per_tensor or source.levels:
+        return None
+    if derivation.step == "select" and not (known_value(source.scale) or 0) > 0:
+        return None
+    move: Callable[[Tensor], Tensor] = lambda codes: reshape(codes, x.shape)  # noqa: E731
+    move = derivation.argument[0] if derivation.step == "select" else move
+    codes = current().once((x, "codes"), lambda: move(source.codes))
+    scale, zero = (reshape(part, [1] * x.rank) for part in parts[1:])
+    return Quantised(codes, scale, zero, narrow_bits=source.narrow_bits)
+
+
+def _operands(operation: MatMul | Convolution) -> tuple[Quantised | None, Quantised | None]:
+    if isinstance(operation, MatMul):
+        return quantised_form(operation.left), quantised_form(operation.right)
+    return quantised_form(operation.image), quantised_form(operation.weights)
+
+
+def _is_bytes(x: Quantised) -> bool:
+    return x.codes.dtype in ("uint8", "int8") and x.zero.dtype == x.codes.dtype and not x.levels
+
+
+def _as_integers(operation: MatMul | Convolution) -> _IntegerProduct | None:
+    """The scales can wait until after the sum if they are the same for all its terms."""
+    a, b = _operands(operation)
+    if not (a and b and _is_bytes(a) and _is_bytes(b)) or a.block or b.block:
+        return None
+    if isinstance(operation, MatMul):
+        if not (a.is_even_along(-1) and b.is_even_along(-2)):
+            return None
+        exact = dataclasses.replace(
+            operation, left=a.codes, right=b.codes, exact=Exact(a.zero, b.zero)
+        )
+        return _IntegerProduct(exact, _times(a.scale, b.scale))
+    if not (a.is_per_tensor and b.is_even_along(*range(1, b.codes.rank))):
+        return None
+    changes = {"image": a.codes, "weights": b.codes, "exact": Exact(a.zero, b.zero)}
+    by_filter = reshape(b.scale, b.scale.shape[:-1])
+    return _IntegerProduct(dataclasses.replace(operation, **changes), _times(a.scale, by_filter))  # type: ignore[arg-type]
+
+
+def _times(a: Tensor, b: Tensor) -> Tensor:
+    return precomputed(Expr.__mul__, a, b)
+
+
+def _as_blocked(operation: MatMul | Convolution) -> BlockedMatMul | None:
+    if not isinstance(operation, MatMul) or not (weights := quantised_form(operation.right)):
+        return None
+    is_constant = all(x.recipe for x in (weights.codes, weights.scale, weights.zero))
+    if not is_constant or weights.codes.rank != 2 or weights.bits > 8 or weights.codes.size == 0:
+        return None
+    has_blocks = weights.block and weights.block_axis == 0
+    if weights.block % _SHORTEST_BLOCK or not (
+        has_blocks or (not weights.block and weights.is_even_along(0))
+    ):
+        return None
+    if weights.codes.dtype == "int8":
+        codes = arithmetic("add", cast(weights.codes, "uint8"), filled(128, "uint8"))
+        value = known_value(weights.zero)
+        zero = filled(value, "float32") if value is not None else weights.zero
+        zero = precomputed(lambda each: each.astype("float32") + 128, zero)
+        zero = reshape(zero, weights.zero.shape if value is None else (1, 1))
+        weights = dataclasses.replace(weights, codes=codes, zero=zero)
+    return BlockedMatMul(operation.store, operation.value, operation.left, weights)
+
+
+def _why_in_floats(operation: MatMul | Convolution) -> str:
+    a, b = _operands(operation)
+    if not b:
+        return ""
+    if not a:
+        return "only its second operand is quantised, in a form that is expanded beforehand"
+    if not (_is_bytes(a) and _is_bytes(b)):
+        return "its codes are not of 8 bits"
+    return "its scales change along the axis that it sums over"
+
+
+def _quantised(
+    operation: Quantise,
+    products: Mapping[Tensor, _IntegerProduct],
+    nodes: Mapping[Tensor, tuple[str, ...]],
+) -> Tensor:
+    """`nodes` are those that made each tensor, which the new steps may stand in for."""
+    real, scale, zero = operation.real, operation.scale, operation.zero
+    if (same := quantised_form(real)) and _keeps_codes(same, scale, zero):
+        return copy(same.codes)
+    derivation = real.derivation
+    terms = derivation.operands if derivation and derivation.step == "add" else (real,)
+    forms = list(map(quantised_form, terms))
+    graph, product = current(), products.get(terms[0])
+    if product and terms[0].shape == real.shape and all(map(_is_bias, forms[1:])):
+        graph.nodes = tuple(dict.fromkeys((*nodes[terms[0]], *nodes[real], *graph.nodes)))
+        return _requantised(product, forms[1] if len(terms) == 2 else None, scale, zero)
+    are_bytes = [form for form in forms if form and _is_bytes(form) and form.is_per_tensor]
+    if len(are_bytes) == 2 and DTYPES[zero.dtype].bits == 8 and scale.size == zero.size == 1:
+        graph.nodes = (*nodes[real], *graph.nodes)
+        return _sum_of_codes(*are_bytes, scale=scale, zero=zero)
+    return pointwise(lambda x, s, z: nearest_code(x / s, z), real, scale, zero)
+
+
+def _keeps_codes(source: Quantised, scale: Tensor, zero: Tensor) -> bool:
+    step = known_value(scale)
+    is_alike = (known_value(source.scale), known_value(source.zero)) == (step, known_value(zero))
+    is_known = step is not None and 1e-30 < step < 1e30 and known_value(zero) is not None
+    return is_known and is_alike and source.codes.dtype == zero.dtype and not source.levels
+
+
+def _is_bias(x: Quantised | None) -> bool:
+    return x is not None and x.codes.dtype == "int32" and not x.block
+
+
+def _requantised(
+    product: _IntegerProduct, bias: Quantised | None, scale: Tensor, zero: Tensor
+) -> Tensor:
+    """A bias that has the product's own scale is added to the integers, and any other after."""
+    factor = precomputed(Expr.__truediv__, product.scale, scale)
+    if bias is None:
+        total = product.total()
+        return pointwise(
+            lambda y, f, z: nearest_code(y.astype("float32") * f, z), total, factor, zero
+        )
+    parts = (
+        precomputed(Expr.__sub__, bias.codes, cast(bias.zero, "int32")),
+        bias.scale,
+        product.scale,
+    )
+    whole = precomputed(lambda b, own, shared: where(own.equals(shared), b, 0), *parts)
+    rest = precomputed(
+        lambda b, own, shared, s: where(own.equals(shared), 0, b.astype("float32") * own / s),
+        *(*parts, scale),
+    )
+    return pointwise(
+        lambda y, f, r, z: nearest_code(fma(y.astype("float32"), f, r), z),
+        *(product.total(whole), factor, rest, zero),
+    )
+
+
+def _sum_of_codes(*terms: Quantised, scale: Tensor, zero: Tensor) -> Tensor:
+    """The zero points come together in one term, and ties round to an even code."""
+    a, b = terms
+    ratios = [precomputed(Expr.__truediv__, each.scale, scale) for each in terms]
+    fixed = precomputed(
+        lambda z, ra, za, rb, zb: z - (ra * za + rb * zb),
+        *(cast(x, "float32") for x in (zero, ratios[0], a.zero, ratios[1], b.zero)),
+    )
+    values = DTYPES[zero.dtype].values
+
+    def element(x: Expr, y: Expr, x_ratio: Expr, y_ratio: Expr, rest: Expr) -> Expr:
+        real = fma(x.astype("float32"), x_ratio, fma(y.astype("float32"), y_ratio, rest))
+        real = where(real > values[0], real, values[0])
+        real = where(real < values[-1], real, values[-1])
+        return (real + ROUNDER).reinterpret("int32").astype(zero.dtype)
+
+    return pointwise(element, a.codes, b.codes, *ratios, fixed)

@@ -1,0 +1,48 @@
+"""LLVM's intrinsics on the narrow elements within 32-bit lanes."""
+
+from collections.abc import Sequence
+
+from tvm_ep.compiler.ir.dtypes import DTYPES
+from tvm_ep.compiler.tir.function import Function
+from tvm_ep.compiler.tir.operations import Tir, call, extern, intrinsic, type_of, vector_type
+
+_IN_LLVM = {"float32": "float", "int32": "i32", "bfloat16": "bfloat"}
+
+
+def call_on_words(
+    function: Function, name: str, signature: str, dtype: str, operands: Sequence[Tir]
+) -> Tir:
+    """`signature` names the elements of the result, and then of each operand."""
+    lanes = type_of(operands[0])[1]
+    result, *elements = signature.split()
+    if "bfloat16" in elements:
+        return _through_llvm(function, name, dtype, elements, operands)
+
+    def typed(element: str) -> str:
+        return vector_type(element, lanes * 32 // DTYPES[element].bits)
+
+    split = (call("reinterpret", typed(e), x) for e, x in zip(elements, operands, strict=True))
+    return call("reinterpret", vector_type(dtype, lanes), intrinsic(name, typed(result), *split))
+
+
+def _through_llvm(
+    function: Function, name: str, dtype: str, elements: Sequence[str], operands: Sequence[Tir]
+) -> Tir:
+    """TVM's code generator has no bfloat16, so a function in LLVM's own language casts to it."""
+    lanes = type_of(operands[0])[1]
+
+    def typed(element: str) -> str:
+        return f"<{lanes * 32 // DTYPES[element].bits} x {_IN_LLVM[element]}>"
+
+    symbol, result = name.replace(".", "_"), typed(dtype)
+    given = [f"{typed(type_of(x)[0])} %given{i}" for i, x in enumerate(operands)]
+    casts = [f"%cast{i} = bitcast {given[i]} to {typed(e)}" for i, e in enumerate(elements)]
+    arguments = ", ".join(f"{typed(e)} %cast{i}" for i, e in enumerate(elements))
+    function.import_llvm(
+        f"declare {result} @llvm.{name}({', '.join(map(typed, elements))})",
+        f"define {result} @{symbol}({', '.join(given)}) {{",
+        *casts,
+        f"%result = call {result} @llvm.{name}({arguments})",
+        f"ret {result} %result }}",
+    )
+    return extern(symbol, vector_type(dtype, lanes), *operands)
