@@ -15,10 +15,10 @@ from tvm_ep.compiler.ir.attention import Attention, Softmax, softmax
 from tvm_ep.compiler.ir.expr import Computed, Expr
 from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, TensorOperation, current, loads, sizes
 from tvm_ep.compiler.ir.loops import Loops
-from tvm_ep.compiler.ir.products import MatMul
+from tvm_ep.compiler.ir.products import Exact, MatMul
 from tvm_ep.compiler.ir.sizes import Axis, Size, Symbol, axes_of, bounds, stride, typical
 from tvm_ep.compiler.ir.tensors import compute, replaced
-from tvm_ep.compiler.ir.term import Term, rewrite, substitute, walk
+from tvm_ep.compiler.ir.term import Term, parts, rewrite, substitute, walk
 from tvm_ep.compiler.passes.uses import Uses, value_at
 
 T = TypeVar("T")
@@ -193,13 +193,13 @@ def _narrowed(step: Step, cut: _Cut) -> Tensor:
     smaller = Tensor(cut.shape(tensor.shape), tensor.dtype)
     if isinstance(computation, MatMul):
         is_stack = cut.axis < tensor.rank - 2
-        if zeros := computation.zeros:
-            zeros = _cropped(zeros[0], tensor, cut), _cropped(zeros[1], tensor, cut)
+        if exact := computation.exact:
+            exact = Exact(*(each and _cropped(each, tensor, cut) for each in parts(exact)))
         store, _ = MatMul.into(smaller)
         left = _cropped(computation.left, tensor, cut)
         right = _cropped(computation.right, tensor, cut) if is_stack else computation.right
         current().add(
-            dataclasses.replace(computation, store=store, left=left, right=right, zeros=zeros)
+            dataclasses.replace(computation, store=store, left=left, right=right, exact=exact)
         )
         return smaller
     assert isinstance(computation, Attention)

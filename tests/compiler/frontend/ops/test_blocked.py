@@ -119,9 +119,10 @@ def test_a_dequantised_weight_stays_small(dtype, block, has_zeros, product):
     stored = {"q": codes.astype(dtype), "s": scales} | (
         {"z": zeros.astype(dtype)} if has_zeros else {}
     )
+    axis = int(bool(block) == is_turned)
     model = parse(
         f"""g (float[n, {depth}] x) => (y) {{
-            w = DequantizeLinear<axis={int(bool(block) == is_turned)}, block_size={block}>({", ".join(stored)})
+            w = DequantizeLinear<axis={axis}, block_size={block}>({", ".join(stored)})
             y = {product} }}""",
         **{name: value.T.copy() if is_turned else value for name, value in stored.items()},
     )
