@@ -22,6 +22,30 @@ def test_zero_copy(capsys):
     assert "swish(-1) = -0.2689\nswish(0) = 0.0000\nswish(2) = 1.7616" in capsys.readouterr().out
 
 
+def test_training_follows_numpy_step_by_step():
+    example = run_example("training")
+    assert_on_tvm(example["session"])
+    w1, b1, w2, b2 = weights = [w.astype(float) for w in example["initial_weights"]().values()]
+    losses = []
+    for number in range(example["STEPS"]):
+        x, labels = example["batch"](number).values()
+        hidden = np.maximum(x @ w1 + b1, 0)
+        powers = np.exp(hidden @ w2 + b2)
+        chances = powers / powers.sum(axis=1, keepdims=True)
+        losses.append(-np.log(chances[labels == 1]).mean())
+        d_logits = chances - labels
+        d_sums = d_logits @ w2.T * (hidden > 0)
+        gradients = x.T @ d_sums, d_sums.sum(axis=0), hidden.T @ d_logits, d_logits.sum(axis=0)
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight -= example["RATE"] * gradient
+    np.testing.assert_allclose(example["losses"], losses, rtol=1e-4)
+    assert losses[-1] < 0.6 * losses[0]
+    np.testing.assert_allclose(example["weights"]["w2"], w2, atol=1e-5)
+    report = example["session"].report()
+    assert report.partitions == 1
+    assert report.arena_bytes < w1.size * 4 / 2  # so it holds no copy of them
+
+
 def test_shared_context(capsys):
     example = run_example("shared_context")
     assert_on_tvm(example["session"])

@@ -12,7 +12,7 @@ from tvm_ep.compiler.frontend.lowering import lower_partition
 from tvm_ep.compiler.ir.graph import Graph
 from tvm_ep.compiler.passes.attention import fuse_attention, share_key_heads
 from tvm_ep.compiler.passes.epilogues import fuse_epilogues
-from tvm_ep.compiler.passes.in_place import update_in_place
+from tvm_ep.compiler.passes.in_place import scatter_into_outputs, update_in_place
 from tvm_ep.compiler.passes.inline import inline
 from tvm_ep.compiler.passes.layout import lay_out
 from tvm_ep.compiler.passes.narrowing import narrow
@@ -36,6 +36,7 @@ def passes_for(backend: Backend) -> tuple[Callable[[Graph], None], ...]:
         narrow,
         backend.choose_algorithms,
         prune,
+        scatter_into_outputs,
         fuse_epilogues,
         fuse_attention,
         share_key_heads,

@@ -4,18 +4,57 @@ A pair is safe if the output's first store comes after all reads of the input. T
 that store may itself read the input, but only the element that it then replaces.
 """
 
+import dataclasses
 import graphlib
 import heapq
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from tvm_ep.compiler.ir.computation import Computation, rows_within
+from tvm_ep.compiler.ir.expr import Expr
 from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, loads
-from tvm_ep.compiler.ir.loops import Loops
+from tvm_ep.compiler.ir.loops import Loops, Update
 from tvm_ep.compiler.ir.products import Product
+from tvm_ep.compiler.ir.sizes import Size
 from tvm_ep.compiler.ir.state import CarryOver
+from tvm_ep.compiler.ir.term import Term, parts, rewrite
 from tvm_ep.compiler.passes.uses import Uses
+
+
+def scatter_into_outputs(graph: Graph) -> None:
+    """A scatter whose result is only rearranged into an output writes that output itself.
+
+    PyTorch's exporter puts a Transpose on each side of the ScatterND that updates a cache.
+    """
+    uses = Uses(graph)
+    moved: dict[Tensor, tuple[Tensor, list[Step]]] = {}
+    for output in graph.outputs:
+        source, views = output, []
+        while len(writers := uses.writers[source]) == 1 and writers[0].inverse:
+            source, views = writers[0].reads[0], [writers[0], *views]
+        is_scatter = len(writers) == 2 and isinstance(writers[1].computation, Update)
+        if is_scatter and source not in uses.pinned and source not in moved:
+            moved[source] = output, views
+
+    def replace(term: Term, visit: Callable[[Any], Any]) -> Expr | None:
+        if not (isinstance(term, Expr) and term.op == "load" and term.args[0] in moved):
+            return None
+        (output, views), index = moved[term.args[0]], visit(term.args[1:])
+        for view in views:
+            assert view.inverse
+            index = view.inverse(index)
+        return output[index]
+
+    touched = (step for source in moved for step in (*uses.writers[source], *uses.readers[source]))
+    graph.replace(
+        {
+            step: Step(rewrite(step.computation, replace), step.nodes, step.branch)
+            for step in touched
+        }
+        | {views[-1]: None for _, views in moved.values()}
+    )
 
 
 def update_in_place(graph: Graph) -> None:
@@ -29,6 +68,25 @@ def update_in_place(graph: Graph) -> None:
     if graph.in_place:
         finished = [step for output in graph.outputs for step in uses.writers[output][-1:]]
         graph.steps = order.by_demand([*finished, *uses.writers[graph.status]])
+        first_writers = {uses.writers[y][0]: x for y, x in graph.in_place.items()}
+        graph.replace({s: _as_carry_over(s) for s, x in first_writers.items() if x in s.reads})
+
+
+def _as_carry_over(step: Step) -> Step:
+    """A plain copy of each element to its own offset has nothing to do in place."""
+    copy = step.computation
+    if (
+        type(copy) is not Loops
+        or copy.value.op != "load"
+        or _offset(copy.value) != _offset(copy.store)
+    ):
+        return step
+    return dataclasses.replace(step, computation=CarryOver(*parts(copy), copy.value))
+
+
+def _offset(load: Expr) -> Size:
+    tensor: Tensor = load.args[0]
+    return tensor.offset(load.args[1:])
 
 
 def _likely_pairs(graph: Graph, uses: Uses) -> Iterator[tuple[Tensor, Tensor]]:
@@ -40,7 +98,7 @@ def _likely_pairs(graph: Graph, uses: Uses) -> Iterator[tuple[Tensor, Tensor]]:
     for output in graph.outputs:
         for writer in uses.writers[output][:1]:
             step = writer.computation
-            if isinstance(step, CarryOver) and step.original.args[0] in graph.inputs:
+            if isinstance(step, CarryOver) and step.original.args[1:] == step.store.args[1:]:
                 yield output, step.original.args[0]
                 continue
             for state in by_size[output.dtype, output.size]:
@@ -62,8 +120,7 @@ def _replaces_each_element(step: Computation, state: Tensor) -> bool:
         return False
     if any(row.element.args[0] is state for row in rows_within(step)):
         return False
-    place = step.store.args[0].offset(step.store.args[1:])
-    return all(state.offset(x.args[1:]) == place for x in loads(step) if x.args[0] is state)
+    return all(_offset(x) == _offset(step.store) for x in loads(step) if x.args[0] is state)
 
 
 class _Order:

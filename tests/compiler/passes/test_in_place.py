@@ -1,0 +1,117 @@
+import numpy as np
+import pytest
+
+from benchmarks.closeness import assert_close
+from tests.support import cpu_session, parse, random, run_in_place, tvm_session
+from tvm_ep.compiler.frontend.lowering import lower_partition
+from tvm_ep.compiler.ir.state import CarryOver
+from tvm_ep.compiler.pipeline import optimise
+from tvm_ep.compiler.settings import Settings
+
+
+def optimised(model):
+    graph = lower_partition(model, None, Settings())
+    optimise(graph)
+    return graph
+
+
+def pairs_of(model):
+    return {output.name: state.name for output, state in optimised(model).in_place.items()}
+
+
+def check_in_place(model, feeds, **pairs):
+    """Two runs in place give what the CPU provider gives when it is fed its own results."""
+    reference, session = cpu_session(model), tvm_session(model)
+    names = [output.name for output in reference.get_outputs()]
+    theirs = {name: value.copy() for name, value in feeds.items()}
+    for _ in range(2):
+        expected = dict(zip(names, reference.run(None, theirs), strict=True))
+        theirs |= {state: expected[output] for output, state in pairs.items()}
+        for name, value in run_in_place(session, feeds, **pairs).items():
+            assert_close(value, expected[name], name=name)
+    return session
+
+
+CACHE = """g (float[2, 3, room, 8] past, float[2, 3, n, 8] news, int64[{places}] at)
+    => (float[2, 3, room, 8] cache) {{ {body} }}"""
+SCATTERS = {
+    "linear": ("2", np.array([5, 30]), "cache = TensorScatter(past, news, at)"),
+    "circular": (
+        "2",
+        np.array([39, 95]),
+        'cache = TensorScatter<mode = "circular">(past, news, at)',
+    ),
+    "elements": (
+        "2, 3, n, 8",
+        np.broadcast_to([[7], [2]], (2, 3, 2, 8)).copy(),
+        "cache = ScatterElements<axis = 2>(past, at, news)",
+    ),
+    "as PyTorch exports it": (
+        "n, 1",
+        np.array([[7], [2]]),
+        """a = Transpose<perm = [2, 0, 1, 3]>(past)  b = Transpose<perm = [2, 0, 1, 3]>(news)
+           c = ScatterND(a, at, b)  cache = Transpose<perm = [1, 2, 0, 3]>(c)""",
+    ),
+}
+
+
+@pytest.mark.parametrize("form", SCATTERS)
+def test_a_scatter_into_a_bound_cache_writes_only_the_new_rows(form):
+    places, at, body = SCATTERS[form]
+    model = parse(CACHE.format(places=places, body=body), opset=24)
+    graph = optimised(model)
+    (cache,) = graph.outputs
+    assert graph.in_place == {cache: graph.inputs[0]}
+    whole = [step.computation for step in graph.steps if step.writes[0].size == cache.size]
+    assert [isinstance(each, CarryOver) for each in whole] == [True, False]
+    feeds = {"past": random(2, 3, 40, 8), "news": random(2, 3, 2, 8), "at": at}
+    session = check_in_place(model, feeds, cache="past")
+    feeds["past"] = random(2, 3, 40, 8)
+    assert_close(session.run(None, feeds)[0], cpu_session(model).run(None, feeds)[0], exact=True)
+
+
+@pytest.mark.parametrize(
+    ("body", "pairs"),
+    [
+        ("new_a = Add(a, a)  new_b = Mul(a, b)", {"new_a": "a", "new_b": "b"}),
+        ("new_a = Relu(a)  new_b = MatMul(b, a)", {"new_a": "a"}),  # so the Relu must wait
+        ("new_a = Relu(a)  new_b = Sub(new_a, a)", {"new_b": "a"}),
+        ("new_a = Transpose(a)  new_b = Identity(b)", {"new_b": "b"}),
+        ("new_a = Softmax<axis = 0>(b)  new_b = CumSum(a, zero)", {}),
+        ("s = ScatterND(a, row, ones)  new_a = Transpose(s)  new_b = Neg(b)", {"new_b": "b"}),
+    ],
+)
+def test_any_binding_gives_the_right_answer(body, pairs):
+    text = f"g (float[40, 40] a, float[40, 40] b) => (new_a, new_b) {{ {body} }}"
+    model = parse(text, zero=0, row=[[3]], ones=np.ones((1, 40), "f"))
+    assert pairs.items() <= pairs_of(model).items()
+    for binding in ({"new_a": "a", "new_b": "b"}, {"new_a": "b"}, {"new_b": "a"}, {"new_a": "a"}):
+        check_in_place(model, {"a": random(40, 40), "b": random(40, 40)}, **binding)
+
+
+def deep_training_step(layers):
+    """With momentum, and with all the updates listed last."""
+    states = [f"{kind}{i}" for i in range(layers) for kind in "wm"]
+    lines = [f"z{i} = MatMul(h{i}, w{i})  h{i + 1} = Tanh(z{i})" for i in range(layers)]
+    lines.append(f"d{layers} = Sub(h{layers}, h0)")
+    for i in reversed(range(layers)):
+        lines.append(f"q{i} = Mul(h{i + 1}, h{i + 1})  r{i} = Sub(one, q{i})")
+        lines.append(f"e{i} = Mul(d{i + 1}, r{i})")
+        lines += [f"d{i} = Gemm<transB = 1>(e{i}, w{i})"] * (i > 0)
+    for i in range(layers):
+        lines.append(f"new_m{i} = Gemm<transA = 1, beta = 0.9>(h{i}, e{i}, m{i})")
+        lines.append(f"s{i} = Mul(new_m{i}, rate)  new_w{i} = Sub(w{i}, s{i})")
+    inputs = ", ".join(f"float[32, 32] {name}" for name in states)
+    outputs = ", ".join(f"new_{name}" for name in states)
+    text = f"g (float[n, 32] h0, {inputs}) => ({outputs}) {{ {' '.join(lines)} }}"
+    return parse(text, one=np.float32(1), rate=np.float32(1e-4)), {f"new_{s}": s for s in states}
+
+
+def test_a_training_step_keeps_one_activation_for_each_layer_and_no_gradient():
+    def arena_bytes(layers):
+        model, pairs = deep_training_step(layers)
+        assert pairs_of(model) == pairs
+        feeds = {"h0": random(512, 32)} | {name: random(32, 32) / 6 for name in pairs.values()}
+        return check_in_place(model, feeds, **pairs).report().arena_bytes
+
+    assert arena_bytes(7) - arena_bytes(3) <= 4 * (512 * 32 * 4)
