@@ -1,19 +1,14 @@
 cmake_minimum_required(VERSION 3.18)
 project(tvm_ep C)
 
-find_package(Python REQUIRED COMPONENTS Interpreter)
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -m tvm_ffi.config --includedir
-  OUTPUT_VARIABLE TVM_FFI_INCLUDE OUTPUT_STRIP_TRAILING_WHITESPACE)
-
-# The shim links neither ORT, which hands it a table of functions, nor tvm-ffi, which is loaded first.
-file(GLOB SOURCES tvm_ep/runtime/native/*.c)
-add_library(shim MODULE ${SOURCES})
-set_target_properties(shim PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
-target_compile_options(shim PRIVATE -Wall)
-target_compile_definitions(shim PRIVATE TVM_EP_VERSION="${SKBUILD_PROJECT_VERSION}")
-target_include_directories(shim PRIVATE ${TVM_FFI_INCLUDE})
-install(TARGETS shim DESTINATION tvm_ep/provider)
+# The plugin links only libc and libm. ORT hands it a table of functions, and so does Python.
+file(GLOB SOURCES CONFIGURE_DEPENDS tvm_ep/runtime/native/*.c)
+add_library(tvm_ep MODULE ${SOURCES})
+set_target_properties(tvm_ep PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
+target_compile_options(tvm_ep PRIVATE -Wall)
+target_compile_definitions(tvm_ep PRIVATE TVM_EP_VERSION="${SKBUILD_PROJECT_VERSION}")
+target_link_libraries(tvm_ep PRIVATE m)
+install(TARGETS tvm_ep DESTINATION tvm_ep/runtime)
 
 # An editable install reads the logs from the checkout.
 install(DIRECTORY tuning_logs DESTINATION tvm_ep)

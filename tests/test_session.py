@@ -1,10 +1,11 @@
 import json
 import os
+import tempfile
 
 import onnx
 import onnxruntime
 import pytest
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 import tvm_ep
 from tests.provider.models import OTHER_CPU, dense, mixed, rows, run_python, session_options
@@ -133,11 +134,10 @@ def test_an_old_ort_is_named_with_its_remedy(monkeypatch):
         tvm_ep.InferenceSession(DENSE)
 
 
-def test_a_missing_c_toolchain_is_named(empty_cache_dir, monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CC", raising=False)
-    with pytest.raises(Fail, match=r"(?i)\bcc\b|C compiler|toolchain"):
-        tvm_ep.InferenceSession(DENSE)
+def test_a_compile_needs_no_program_and_no_temporary_folder(empty_cache_dir, monkeypatch, executor):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(tempfile, "tempdir", "/no/such/folder")
+    assert check(dense(), rows(), executor=executor).report().compiles == 1
 
 
 def test_a_retired_option_warns_once_with_what_replaces_it(caplog):

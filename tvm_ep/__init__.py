@@ -3,16 +3,15 @@
 session = tvm_ep.InferenceSession("model.onnx", provider="tvm")
 """
 
-import importlib.metadata
-
 from tvm_ep import session as _session
 from tvm_ep.errors import OptionError, TvmEpError
 from tvm_ep.patch import patch_onnxruntime
 from tvm_ep.provider import plugin as _plugin
 from tvm_ep.report import Report
+from tvm_ep.runtime import c_library as _c_library
 from tvm_ep.session import InferenceSession, SessionOptions
 
-__version__ = importlib.metadata.version("tvm-ep")
+__version__ = _c_library.version().decode()  # importing importlib.metadata is slow
 
 __all__ = [
     "InferenceSession",
@@ -35,7 +34,10 @@ def register() -> None:
 
 
 def get_library_path() -> str:
-    """The plugin, for `onnxruntime.register_execution_provider_library` in this process."""
+    """The plugin, for ORT's `register_execution_provider_library`.
+
+    In this process it compiles. Copied alone to any other, it runs trusted context models.
+    """
     return _plugin.library_path()
 
 

@@ -15,3 +15,11 @@ class InvalidInputError(TvmEpError, ValueError):
 
 class CompileError(TvmEpError):
     """Code could not be generated or linked."""
+
+
+class CompileForbiddenError(TvmEpError):
+    """Code is needed, and `session.disable_model_compile` is set."""
+
+
+class FormatError(TvmEpError):
+    """Stored data that cannot be used. ORT reports it as `InvalidGraph`."""

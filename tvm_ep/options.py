@@ -26,6 +26,9 @@ _RETIRED = {
 }
 """The options of ORT's removed TVM provider that mean nothing here, and what replaces them."""
 
+CODE_OPTIONS = ("executor", "weight_dtype", "profile")
+"""The options that shape code, and that a context model hands on to the sessions that load it."""
+
 
 @dataclass(frozen=True)
 class Options:

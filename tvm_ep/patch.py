@@ -2,6 +2,8 @@
 
 import functools
 import logging
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import onnxruntime
@@ -9,11 +11,50 @@ import onnxruntime
 from tvm_ep import session as sessions
 from tvm_ep.options import Options
 from tvm_ep.provider import plugin
+from tvm_ep.runtime.lock import ProcessLock
 
 logger = logging.getLogger(__name__)
 
-# The class stays ORT's own, so `isinstance` and names imported before the patch keep working.
-_create_in_ort = onnxruntime.InferenceSession._create_inference_session
+_CREATE = "_create_inference_session"  # ORT comes through it from __init__ and set_providers
+
+
+class _Override:
+    """Methods of ORT's session class, replaced while anything holds on to this.
+
+    The class stays ORT's own, so `isinstance` and names imported before the patch keep working.
+    """
+
+    def __init__(self, make: Callable[[], dict[str, Any]]) -> None:
+        self._make = make
+        self._holders = 0
+        self._before: dict[str, Any] = {}  # None for a method that the class inherits
+        self._lock = ProcessLock()
+
+    def hold(self) -> None:
+        with self._lock:
+            self._holders += 1
+            for name, method in self._make().items() if self._holders == 1 else ():
+                self._before[name] = vars(onnxruntime.InferenceSession).get(name)
+                setattr(onnxruntime.InferenceSession, name, method)
+
+    def let_go(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            while not self._holders and self._before:
+                name, method = self._before.popitem()
+                if method is None:
+                    delattr(onnxruntime.InferenceSession, name)
+                else:
+                    setattr(onnxruntime.InferenceSession, name, method)
+
+
+def _creating_on_tvm() -> dict[str, Any]:
+    create_in_ort = getattr(onnxruntime.InferenceSession, _CREATE)
+    return {_CREATE: lambda session, *args: _create_on_tvm(create_in_ort, session, *args)}
+
+
+_creating = _Override(_creating_on_tvm)
+_running = _Override(lambda: {name: sessions.controlled(name) for name in sessions.RUN_METHODS})
 _patches: list["Patch"] = []  # the last one counts
 
 
@@ -23,14 +64,13 @@ class Patch:
     def __init__(self, provider_options: dict[str, Any]) -> None:
         self._provider_options = provider_options
         _patches.append(self)
-        onnxruntime.InferenceSession._create_inference_session = _create_on_tvm
+        _creating.hold()
 
     def undo(self) -> None:
         """Sessions that were created under the patch stay on TVM."""
         if self in _patches:
             _patches.remove(self)
-        if not _patches:
-            onnxruntime.InferenceSession._create_inference_session = _create_in_ort
+            _creating.let_go()
 
     def __enter__(self) -> "Patch":
         return self
@@ -49,8 +89,10 @@ def patch_onnxruntime(**provider_options: Any) -> Patch:
     return Patch(provider_options)
 
 
-def _create_on_tvm(session: Any, providers: Any, provider_options: Any, *rest: Any) -> None:
-    create_in_ort = functools.partial(_create_in_ort, session)
+def _create_on_tvm(
+    create: Callable[..., None], session: Any, providers: Any, provider_options: Any, *rest: Any
+) -> None:
+    create_in_ort = functools.partial(create, session)
     newest = _patches[-1:]  # another thread may undo it
     if not newest or _is_exempt(session):
         create_in_ort(providers, provider_options, *rest)
@@ -61,6 +103,8 @@ def _create_on_tvm(session: Any, providers: Any, provider_options: Any, *rest: A
     for name in sessions.NAMES:
         ours.update(others.pop(name, {}))
     provider = sessions.create(session, create_in_ort, {sessions.NAMES[0]: ours, **others}, *rest)
+    _running.hold()
+    weakref.finalize(session, _running.let_go).atexit = False
     if provider is not None and not hasattr(type(session), "report"):
         session.report = provider.report
 

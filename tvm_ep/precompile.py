@@ -1,16 +1,27 @@
 """Compiling models ahead of time into EPContext models. `tvm-ep compile` calls this."""
 
+import json
+import logging
+import mmap
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnxruntime
 
 from tvm_ep.errors import OptionError, TvmEpError
-from tvm_ep.provider import context_writer
+from tvm_ep.options import Options
+from tvm_ep.provider import context_writer, side_files
+from tvm_ep.provider.provider import NOT_STORED
+from tvm_ep.report import Report
 from tvm_ep.session import InferenceSession
+
+logger = logging.getLogger(__name__)
+
+_MODEL_START = b"\x08"  # the tag of ModelProto's first field
+_NODES_NAMED = 10
 
 
 def compile_models(
@@ -18,16 +29,23 @@ def compile_models(
     output_dir: str | os.PathLike[str],
     provider_options: Mapping[str, Any] | None = None,
     embed: bool = False,
+    targets: Sequence[str] = (),
 ) -> list[Path]:
     """Writes `<name>_ctx.onnx` for each model, and returns the files written, models first.
 
     The models share one `.bin`, in which equal weights stand once, unless `embed` puts each one's
-    data inside it. No file in the folder changes unless all the models compile.
+    data inside it. There is code for each of `targets`, if any are given. A context model among
+    the paths is made again. No file in the folder changes unless all the models compile.
     """
     models, folder = [Path(path) for path in paths], Path(output_dir)
-    names = [f"{model.stem}_ctx.onnx" for model in models]
+    stems = [
+        model.stem.removesuffix("_ctx") if _is_context(model) else model.stem for model in models
+    ]
+    names = [f"{stem}_ctx.onnx" for stem in stems]
     if repeated := {name for name in names if names.count(name) > 1}:
         raise OptionError(f"two of the models would both become {min(repeated)}; rename one")
+    targets = list(dict.fromkeys(Options.parse({"target": each}).target for each in targets))
+    provider_options = {**(provider_options or {}), **({"target": targets[0]} if targets else {})}
     try:
         folder.mkdir(parents=True, exist_ok=True)
         staging = tempfile.TemporaryDirectory(prefix=".tvm-ep-", dir=folder)
@@ -36,23 +54,34 @@ def compile_models(
 
     with staging:
         drafts = Path(staging.name)
+        shared = [] if embed or not models else [_side_file_name(folder, stems[0], names)]
+        entries = {
+            context_writer.GROUP_KEY: drafts.name,
+            context_writer.FILE_NAME_KEY: "".join(shared),
+            context_writer.MORE_TARGETS_KEY: json.dumps(targets[1:]),
+        }
         try:
             for model, name in zip(models, names, strict=True):
-                options = _export_options(drafts / name, embed, is_last=name == names[-1])
-                session = InferenceSession(model, options, provider_options=provider_options)
-                if not session.report().partitions:
+                options = _export_options(drafts / name, embed, name == names[-1], entries)
+                report = InferenceSession(
+                    model, options, provider_options=provider_options
+                ).report()
+                if not report.partitions:
                     raise TvmEpError(f"no node of {model} runs on TVM; `tvm-ep explain` says why")
-                del session  # before the next model is loaded
+                _warn_of_missing_partitions(model, report)
         finally:
-            context_writer.abandon_group(drafts)
+            side_files.abandon_group(drafts.name)
 
-        side_files = sorted(path.name for path in drafts.iterdir() if path.name not in names)
-        for name in side_files + names:
+        if shared and not _may_write(folder / shared[0], names):
+            raise TvmEpError(f"another program has just written {folder / shared[0]}; try again")
+        for name in shared + names:
             (drafts / name).replace(folder / name)
-    return [folder / name for name in names + side_files]
+    return [folder / name for name in names + shared]
 
 
-def _export_options(output: Path, embed: bool, is_last: bool) -> onnxruntime.SessionOptions:
+def _export_options(
+    output: Path, embed: bool, is_last: bool, entries: Mapping[str, str]
+) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     # Higher levels would rewrite the CPU provider's nodes for this machine.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
@@ -62,4 +91,49 @@ def _export_options(output: Path, embed: bool, is_last: bool) -> onnxruntime.Ses
     if not embed:
         options.add_session_config_entry("ep.share_ep_contexts", "1")
         options.add_session_config_entry("ep.stop_share_ep_contexts", str(int(is_last)))
+    for key, value in entries.items():
+        options.add_session_config_entry(key, value)
     return options
+
+
+def _warn_of_missing_partitions(model: Path, report: Report) -> None:
+    if missing := [node.name for node in report.nodes if node.reason == NOT_STORED]:
+        more = len(missing) - _NODES_NAMED
+        logger.warning(
+            "%s: the context model has no code for the nodes inside an If, Loop or Scan that ORT "
+            "runs (%s), as ORT cannot store it. Python compiles them at load; in any other "
+            "process they run on ORT's CPU provider",
+            model.name,
+            ", ".join(map(repr, missing[:_NODES_NAMED])) + f" and {more} more" * (more > 0),
+        )
+
+
+def _side_file_name(folder: Path, stem: str, replaced: Collection[str]) -> str:
+    return next(name for name in side_files.names_for(stem) if _may_write(folder / name, replaced))
+
+
+def _may_write(side_file: Path, replaced: Collection[str]) -> bool:
+    """Whether it is new, or serves some of the models that are being replaced and no other."""
+    if not os.path.lexists(side_file):
+        return True
+    name = os.fsencode(side_file.name)
+    users = {path.name for path in side_file.parent.iterdir() if _mentions(path, name)}
+    return bool(users) and users <= set(replaced)
+
+
+def _is_context(model: Path) -> bool:
+    return model.stem.endswith("_ctx") and _mentions(model, b"EPContext")
+
+
+def _mentions(path: Path, text: bytes) -> bool:
+    """Whether it is an ONNX model with that text in it. One that we may not read might be."""
+    if not path.is_file():
+        return False
+    try:
+        with path.open("rb") as file:
+            if file.read(1) != _MODEL_START:
+                return False
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return data.find(text, 0) >= 0
+    except OSError:
+        return True

@@ -3,14 +3,14 @@
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import onnxruntime
 
 from tvm_ep.errors import OptionError, TvmEpError
 from tvm_ep.options import Options, suggest
-from tvm_ep.provider import plugin
-from tvm_ep.provider.provider import Provider
+from tvm_ep.provider import interruptions, plugin, termination
+from tvm_ep.provider.lazy import LazyProvider
 from tvm_ep.report import Report
 
 NAMES = ("tvm", "TvmExecutionProvider")
@@ -20,7 +20,15 @@ _ORT_KEYWORDS = ("disabled_optimizers", "enable_fallback", "read_config_from_mod
 
 ProviderOptions = Mapping[str, Any]
 Providers = Sequence[str | tuple[str, ProviderOptions]]
-_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+RUN_METHODS = {
+    "run": 3,
+    "run_async": 5,
+    "run_with_iobinding": 2,
+    "run_with_ort_values": 3,
+    "run_with_ortvaluevector": 1,
+}
+"""Those of ORT's session, and the position of `run_options` among the arguments of each."""
 
 
 class SessionOptions(onnxruntime.SessionOptions):
@@ -34,19 +42,22 @@ class SessionOptions(onnxruntime.SessionOptions):
         self.provider_options: dict[str, Any] = {}
 
 
-def _interruptible(method: _Method) -> _Method:
-    """Ctrl-C during a compile crosses ORT as an ordinary error. This turns it back."""
+def controlled(name: str) -> Callable[..., Any]:
+    """One of `RUN_METHODS`, made to obey `terminate` and signal handlers inside a partition."""
+    method, position = getattr(onnxruntime.InferenceSession, name), RUN_METHODS[name]
 
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        run_options = args[position] if len(args) > position else kwargs.get("run_options")
+        if run_options is not None:
+            termination.watch(run_options)
         try:
             return method(*args, **kwargs)
         except Exception as error:
-            if plugin.INTERRUPTED in str(error):
-                raise KeyboardInterrupt from None
+            interruptions.raise_held(error)
             raise
 
-    return wrapper  # type: ignore[return-value]
+    return wrapper
 
 
 class InferenceSession(onnxruntime.InferenceSession):
@@ -70,7 +81,7 @@ class InferenceSession(onnxruntime.InferenceSession):
             if keyword not in _ORT_KEYWORDS:
                 known = ("provider", "providers", "provider_options", "sess_options")
                 raise OptionError(f"unknown argument {keyword!r}; {suggest(keyword, known)}")
-        self._provider: Provider | None = None
+        self._provider: LazyProvider | None = None
         chosen = _choose(provider, providers, provider_options, sess_options)
         super().__init__(path_or_bytes, sess_options, chosen, None, **kwargs)
 
@@ -80,9 +91,11 @@ class InferenceSession(onnxruntime.InferenceSession):
             raise TvmEpError(f"this session does not use TVM, but {self.get_providers()}")
         return self._provider.report()
 
-    run = _interruptible(onnxruntime.InferenceSession.run)
-    run_with_iobinding = _interruptible(onnxruntime.InferenceSession.run_with_iobinding)
-    run_with_ort_values = _interruptible(onnxruntime.InferenceSession.run_with_ort_values)
+    run = controlled("run")
+    run_async = controlled("run_async")
+    run_with_iobinding = controlled("run_with_iobinding")
+    run_with_ort_values = controlled("run_with_ort_values")
+    run_with_ortvaluevector = controlled("run_with_ortvaluevector")
 
     def _create_inference_session(self, providers: Any, provider_options: Any, *rest: Any) -> None:
         """ORT comes through here both from `__init__` and from `set_providers`."""
@@ -91,13 +104,12 @@ class InferenceSession(onnxruntime.InferenceSession):
         self._provider = create(self, super()._create_inference_session, chosen, *rest)
 
 
-@_interruptible
 def create(
     session: onnxruntime.InferenceSession,
     create_in_ort: Callable[..., None],
     providers: Mapping[str, ProviderOptions],
     *rest: Any,
-) -> Provider | None:
+) -> LazyProvider | None:
     """Has ORT build the session, and returns our provider if it is among the session's."""
     session.disable_fallback()  # or ORT answers an error with a quiet run on the CPU
     plugin.register()
@@ -112,12 +124,14 @@ def create(
     with plugin.linking(options.intra_op_num_threads) as link:
         try:
             create_in_ort(list(listed.items()), None, *rest)
-        except Exception:
+        except Exception as error:
+            interruptions.raise_held(error)
             if link.option_error:
                 raise OptionError(link.option_error) from None
             raise
     if link.provider:
-        link.provider.pack_weights()
+        with interruptions.unswallowed():
+            link.provider.pack_weights()
     return link.provider
 
 

@@ -1,5 +1,6 @@
 """The shim's part of a run: buffers, arenas, threads and faults."""
 
+import ctypes
 import queue
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,7 +21,8 @@ from tests.support import (
     random,
     tvm_session,
 )
-from tvm_ep.provider import plugin
+from tvm_ep.provider import plugin, shim
+from tvm_ep.runtime.program import FIRST_INPUT
 
 TWO_LAYERS = "g (float[n, 8] x) => (float[n, 8] y) { a = MatMul(x, w) y = MatMul(a, v) }"
 
@@ -38,8 +40,11 @@ def run_bound(session, x, y):
 
 def addresses_seen_by_kernels(session):
     """Of the first input and the last output, in the latest run."""
-    (runner,) = session._provider.partitions[0].variants[0].runners
-    return runner.main_arguments[2].data_ptr(), runner.main_arguments[-1].data_ptr()
+    (partition,) = session._provider.partitions
+    entry = partition.compiled.entry
+    pairs = shim.latest_run(partition.node, ctypes.byref(ctypes.c_int64()))
+    count = len(entry.inputs) + len(entry.weights) + len(entry.outputs)
+    return pairs[2 * FIRST_INPUT], pairs[2 * (FIRST_INPUT + count - 1)]
 
 
 def unaligned(array):
@@ -99,6 +104,7 @@ def test_a_bound_output_of_the_wrong_shape_is_refused():
 
 def test_new_shapes_need_neither_a_compile_nor_python(executor, monkeypatch):
     session, reference = tvm_session(two_layers(), executor=executor), cpu_session(two_layers())
+    session.run(None, rows(7))  # makes the first VM
     monkeypatch.setattr(plugin, "_dispatch", None)  # a call would now fail the run
     for count in (3, 1, 0, 1000, 37, 2):
         feeds = rows(count)
@@ -112,7 +118,7 @@ def test_four_threads_share_a_session(executor):
         results = list(pool.map(lambda each: session.run(None, each)[0], feeds))
     for each, result in zip(feeds, results, strict=True):
         assert_close(result, reference.run(None, each)[0])
-    assert len(session._provider.partitions[0].variants[0].runners) <= 5
+    assert len(session._provider.partitions[0].variants[0].machines) <= 4
 
 
 def test_run_async_and_parallel_execution_work():

@@ -108,7 +108,7 @@ def test_without_trust_no_code_from_the_file_is_loaded(tmp_path, monkeypatch):
     session = load(path, dense())
     assert partition.Program not in asked
     assert session.report().compiles == 1
-    assert session._provider.partitions[0].compiled.code.settings.executor == "vm"
+    assert session._provider.partitions[0].compiled.settings.executor == "vm"
 
 
 def test_a_moved_group_loads_with_no_compiler_no_linker_and_no_cache(tmp_path):
@@ -234,11 +234,11 @@ def test_code_that_does_not_suit_is_compiled_again_and_the_log_says_why(
     assert not used_stored_code(load(other_cpu, dense(), **TRUSTED))
     path = export(dense(), tmp_path / "m.onnx")
     assert not used_stored_code(load(path, dense(), executor="vm", **TRUSTED))
-    monkeypatch.setattr(context_reader, "toolchain", lambda: "TVM 99")
-    assert not used_stored_code(load(path, dense(), **TRUSTED))
+    monkeypatch.setattr(context_reader, "ABI", 99)
+    assert not used_stored_code(load(path, dense(), executor="graph", **TRUSTED))
 
     warnings = [record.message for record in caplog.records if record.levelno == logging.WARNING]
-    causes = ["which this CPU lacks", "made with executor='graph'", "this is TVM 99"]
+    causes = ["which this CPU lacks", "made with executor='graph'", "another release"]
     assert all(cause in warning for cause, warning in zip(causes, warnings, strict=True))
 
 
@@ -268,7 +268,7 @@ def test_a_damaged_side_file_is_refused(tmp_path, cause, trust):
 def test_altered_code_is_refused_before_it_is_loaded(tmp_path):
     path, side_file = export(dense(), tmp_path / "m.onnx"), tmp_path / "m_tvm.bin"
     data = side_file.read_bytes()
-    side_file.write_bytes(flip(data, data.index(b"\x7fELF") + 1000))
+    side_file.write_bytes(flip(data, data.index(b"stop_requested\0") - 200))
     with pytest.raises(InvalidGraph, match="altered"):
         tvm_ep.InferenceSession(path, provider_options=TRUSTED)
 
@@ -316,7 +316,7 @@ def test_a_failed_export_leaves_no_file_and_harms_none(tmp_path, monkeypatch):
 
     kept = path.rename(tmp_path / "kept.onnx")
     monkeypatch.setattr(archive.ArchiveWriter, "write", fill_the_disk)
-    with pytest.raises(Fail, match=r"m_tvm\.bin: No space left"):
+    with pytest.raises(Fail, match=r"m_tvm_2\.bin: No space left"):
         export(dense(matrix(1)), tmp_path / "m.onnx")
     assert files(tmp_path) == ["kept.onnx", "m.onnx", "m_tvm.bin"]
     load(kept, dense(), **TRUSTED)

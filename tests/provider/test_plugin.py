@@ -16,6 +16,8 @@ from tvm_ep.build import progress
 from tvm_ep.build.builder import Builder
 from tvm_ep.provider.provider import Provider
 
+ANONYMOUS_CODE = ["r-xp", "00000000", "00:00", "0"]
+
 
 def raising(error):
     def method(*args, **kwargs):
@@ -70,7 +72,7 @@ def test_three_hundred_sessions_leak_nothing(executor):
         gc.collect()
         providers = sum(type(each) is Provider for each in gc.get_objects())
         with open("/proc/self/maps") as maps:
-            libraries = sum("memfd:tvm_ep" in line for line in maps)
+            libraries = sum(line.split()[1:] == ANONYMOUS_CODE for line in maps)
         return process.memory_info().rss, providers, libraries, process.num_fds()
 
     (memory, *counts), (memory_later, *counts_later) = usage_after(50), usage_after(300)

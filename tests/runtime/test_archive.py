@@ -29,7 +29,7 @@ def test_a_program_survives_as_a_record():
     recipe = Recipe("transform", (2, 3), "float32", (source,), (0.5, 1, float("inf")))
     ports, calls = (Port("x", "bool", 0),), (KernelCall("k", ("a", "b"), profile_slot=9),)
     entry = Entry("p0", ports, ports, (recipe,), 12, (Fault("no", True),), calls)
-    program = Program(b"\x7fELF", b"", "x86_64", ("avx2",), (entry,))
+    program = Program(b"code", (("p0_plan", 0),), b"", "x86_64", ("avx2",), (entry,))
     name = records.save(program, writer := ArchiveWriter())
     assert records.load(Program, Archive(memoryview(written(writer))), name) == program
 

@@ -11,8 +11,9 @@ import onnx
 from tvm_ep.build import claims
 from tvm_ep.build.progress import compile_progress
 from tvm_ep.compiler.settings import Settings
+from tvm_ep.errors import CompileForbiddenError
 from tvm_ep.options import Options
-from tvm_ep.runtime import cpu, library
+from tvm_ep.runtime import cpu, library, tuning_log
 from tvm_ep.runtime.cache import Cache
 from tvm_ep.runtime.digest import digest, toolchain
 from tvm_ep.runtime.lock import ProcessLock, forks_held_off
@@ -27,11 +28,12 @@ _compiler_lock = ProcessLock()  # TVM's builders and pass contexts are not made 
 class Builder:
     """Serves one session, and counts for its report."""
 
-    def __init__(self, options: Options, for_export: bool) -> None:
+    def __init__(self, options: Options, for_export: bool, may_compile: bool = True) -> None:
         self.compiles = 0
         self.cache_hits = 0
         self._options = options
         self._for_export = for_export
+        self._may_compile = may_compile
         self._cache = Cache(options.cache_dir)
         self.scratch_folders = self._cache.scratch_folders
 
@@ -54,14 +56,30 @@ class Builder:
         return self._get("program", models, settings, example=None)[0]
 
     def variant(
-        self, model: onnx.ModelProto, settings: Settings, number: int, example: Mapping[str, Array]
+        self,
+        model: onnx.ModelProto,
+        settings: Settings,
+        label: int | str,
+        example: Mapping[str, Array],
     ) -> tuple[Program, bool]:
         """A partition's next variant, and whether it was made for this example.
 
         The cache numbers variants in the order in which they were first needed, as only running
-        its guards tells which inputs a variant fits. So a cached one may not fit the example.
+        its guards tells which inputs a variant fits. So a cached one may not fit the example,
+        unless the label is a text that stands for the example.
         """
-        return self._get(f"variant {number}", [model], settings, example)
+        self.require_permission("these inputs need code that the session does not have")
+        return self._get(f"variant {label}", [model], settings, example)
+
+    def require_permission(self, why: str) -> None:
+        if not self._may_compile:
+            raise CompileForbiddenError(
+                f"it needs to compile, and session.disable_model_compile is set ({why})"
+            )
+
+    def retargeted(self, settings: Settings, target: str) -> Settings:
+        knobs = tuning_log.knobs_for(self._options.tuning_file_path, target)
+        return dataclasses.replace(settings, target=target, knobs=knobs)
 
     def _check_target(self) -> None:
         """A bad one is an error before a long compile, and even if we then claim nothing."""

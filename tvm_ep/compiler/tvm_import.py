@@ -3,12 +3,14 @@
 import functools
 import os
 
+from tvm_ep.runtime.digest import require_tvm
 from tvm_ep.runtime.lock import forks_held_off
 
 
 @functools.cache
 @forks_held_off()
 def import_tvm() -> None:
+    require_tvm("compiling")
     # It fails if it cannot name a cache folder of its own, though nothing that we call uses one.
     is_homeless = os.path.expanduser("~") == "~" and "XDG_CACHE_HOME" not in os.environ
     if is_homeless:

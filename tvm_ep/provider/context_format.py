@@ -1,14 +1,17 @@
-"""What an EPContext payload holds for each partition. docs/deployment.md describes it."""
+"""What an EPContext payload holds for each partition. docs/formats.md describes it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tvm_ep.runtime import records, wire
+from tvm_ep.runtime.archive import Archive
+from tvm_ep.runtime.program import ABI
 from tvm_ep.runtime.recipe import Recipe
 
 SOURCES = ("tvm", "TvmExecutionProvider")
 """The values of an EPContext node's `source` that mean us. We write the first."""
 
-CODE_OPTIONS = ("executor", "target", "weight_dtype", "profile")
-"""The options that a context model remembers."""
+_AGAIN = "make it again with `tvm-ep compile MODEL.onnx -o DIR"
 
 
 @dataclass(frozen=True)
@@ -19,16 +22,70 @@ class StoredWeight:
 
 
 @dataclass(frozen=True)
+class StoredVariant:
+    program: str  # the name of a record, which is read only under trust_context
+    entry: int
+    packed: tuple[str, ...]  # a blob for each of the entry's weights; none if any is late
+
+
+@dataclass(frozen=True)
+class StoredCode:
+    target: str
+    architecture: str
+    cpu_features: tuple[str, ...]
+    variants: tuple[StoredVariant, ...]
+
+
+@dataclass(frozen=True)
 class StoredPartition:
-    """The record that an EPContext node names in its `notes`."""
+    """The record that an EPContext node names first in its `notes`."""
 
     model: bytes
     weights: tuple[StoredWeight, ...]
     late_weights: tuple[str, ...]  # inputs of the node, which stay initializers of the model
-    executor: str
-    target: str
-    weight_dtype: str
-    profile: bool
-    toolchain: str
-    program: str  # the name of a record, which is read only under trust_context
-    entry: int
+    options: tuple[tuple[str, str], ...]  # the names and values of `CODE_OPTIONS`
+    abi: int
+    codes: tuple[StoredCode, ...]  # the best first
+
+    @classmethod
+    def read(cls, archive: Archive, name: str) -> "StoredPartition":
+        fields = archive.record(name)
+        if archive.version == 1:  # its code was a shared library, for one build of tvm_ep
+            options = [(key, str(fields[key])) for key in ("executor", "weight_dtype", "profile")]
+            fields = {key: fields[key] for key in ("model", "weights", "late_weights")}
+            fields |= {"options": options, "abi": 0, "codes": ()}
+        return records.decode(cls, archive, fields)
+
+
+@dataclass(frozen=True)
+class LoadableVariant:
+    """A `StoredVariant`, as the shim needs it."""
+
+    image: str  # the name of a blob
+    description: bytes
+    packed: list[tuple[str, int]]  # blobs, and their sizes
+
+
+def manifest(stored: StoredPartition, variants: Iterable[list[LoadableVariant]]) -> bytes:
+    """For `manifest_load` in native/manifest.c. `variants` has a list for each of the codes."""
+    needs_python = ""
+    if dict(stored.options)["executor"] == "vm":
+        needs_python = f"it was made for the VM, which needs Python; {_AGAIN} --executor graph`"
+    elif stored.late_weights:
+        needs_python = f"it leaves weights open to overrides, which needs Python; {_AGAIN}`"
+    codes = [
+        (
+            code.architecture,
+            list(code.cpu_features),
+            wire.encode([(each.image, each.description, each.packed) for each in loadable]),
+        )
+        for code, loadable in zip(stored.codes, variants, strict=True)
+    ]
+    return wire.encode(ABI, needs_python, wire.encode([w.name for w in stored.weights]), codes)
+
+
+def compatibility(stored: StoredPartition) -> str:
+    """For native/compatibility.c. It says nothing of the model, so that models can be merged."""
+    targets = (",".join((code.architecture, *code.cpu_features)) for code in stored.codes)
+    executor = dict(stored.options)["executor"]
+    return ";".join(("tvm_ep", f"abi={stored.abi}", f"executor={executor}", *targets))

@@ -1,6 +1,7 @@
 """Loading EPContext nodes. The file is not trusted: its code runs only under `trust_context`."""
 
 import contextlib
+import ctypes
 import dataclasses
 import logging
 import math
@@ -16,17 +17,19 @@ from google.protobuf.message import DecodeError
 
 from tvm_ep.build.builder import Builder
 from tvm_ep.compiler.settings import Settings
-from tvm_ep.errors import OptionError
-from tvm_ep.options import Options
-from tvm_ep.provider import values
-from tvm_ep.provider.context_format import CODE_OPTIONS, SOURCES, StoredPartition, StoredWeight
+from tvm_ep.errors import FormatError, OptionError
+from tvm_ep.options import CODE_OPTIONS, Options
+from tvm_ep.provider import ort_api as api
+from tvm_ep.provider import shim, values
+from tvm_ep.provider.context_format import SOURCES, StoredCode, StoredPartition, StoredWeight
 from tvm_ep.provider.ort_api import Handle
-from tvm_ep.provider.partition import Compiled, FusedNode, LoadedProgram
+from tvm_ep.provider.partition import Code, Compiled, FusedNode, LoadedProgram, Socket
 from tvm_ep.provider.session_config import SessionConfig
 from tvm_ep.runtime import library, records, store
-from tvm_ep.runtime.archive import Archive, FormatError
-from tvm_ep.runtime.digest import digest, toolchain
-from tvm_ep.runtime.program import Program
+from tvm_ep.runtime.archive import Archive
+from tvm_ep.runtime.digest import digest
+from tvm_ep.runtime.program import ABI, Program
+from tvm_ep.runtime.recipe import Array, Recipe
 from tvm_ep.runtime.weights import Weight
 
 logger = logging.getLogger(__name__)
@@ -52,40 +55,68 @@ class _Loaded:
     stored: StoredPartition
     model: onnx.ModelProto
     weights: dict[str, Weight]
+    settings: Settings  # the model's own, except those that this session sets
+
+    def with_codes(self, codes: Sequence[Code]) -> Compiled:
+        return Compiled(self.model, self.weights, self.stored.late_weights, tuple(codes))
 
 
 class ContextReader:
     """Loads the EPContext nodes of one model."""
 
-    def __init__(self, model_path: str, config: SessionConfig, options: Options) -> None:
+    def __init__(
+        self, model_path: str, config: SessionConfig, options: Options, asked: Settings
+    ) -> None:
         self._model_path = model_path or config.text("ep.context_file_path")
         self._config = config
         self._options = options
+        self._asked = asked
         self._side_files: dict[str, _Payload] = {}
+        self._programs: dict[str, LoadedProgram] = {}
 
     def load(
-        self, nodes: Sequence[Handle], fused: Sequence[FusedNode], builder: Builder, asked: Settings
-    ) -> list[Compiled]:
+        self, nodes: Sequence[Handle], fused: Sequence[FusedNode], builder: Builder
+    ) -> tuple[list[Compiled], list[FusedNode]]:
+        """Each node's partition, and its fused node by the names in the partition."""
         attributes = [values.attribute_handles(node) for node in nodes]
         payloads = [self._payload(each) for each in attributes if _integer(each, "main_context")]
-        loaded = [
-            self._load_partition(_text(each, "notes"), payloads, node)
-            for each, node in zip(attributes, fused, strict=True)
-        ]
+        loaded = [self._find(_text(each, "notes"), payloads) for each in attributes]
+        connected = list(map(_connect, loaded, nodes, fused))
+        for each in loaded:
+            self._refuse_overrides(each.model.graph, each.stored)
 
-        settings = self._settings(loaded[0], asked)
-        if codes := self._stored_code(loaded, settings):
-            numbers = [each.stored.entry for each in loaded]
-        else:
-            code = LoadedProgram(
-                builder.program([each.model for each in loaded], settings), settings
-            )
-            codes, numbers = [code] * len(loaded), list(range(len(loaded)))
-        return [
-            Compiled(each.model, each.weights, each.stored.late_weights, code, entry)
-            for each, code, number in zip(loaded, codes, numbers, strict=True)
-            for entry in [code.program.entries[number]]
-        ]
+        codes: dict[int, Sequence[Code]] = {}
+        stale: dict[tuple[str, str], list[int]] = {}  # merged models may differ in their options
+        for index, each in enumerate(loaded):
+            choice = self._choose_code(each.stored)
+            if isinstance(choice, StoredCode):
+                codes[index] = self._stored_codes(each, choice)
+            else:
+                why = f"not using the code in {each.payload.description}: {choice}"
+                stale.setdefault((why, repr(each.settings)), []).append(index)
+        for (why, _), indexes in stale.items():
+            builder.require_permission(why)
+            is_asked = not self._options.trust_context or self._config.flag("ep.context_enable")
+            logger.log(logging.INFO if is_asked else logging.WARNING, "%s", why)
+            settings = loaded[indexes[0]].settings
+            program = builder.program([loaded[index].model for index in indexes], settings)
+            made = LoadedProgram(program, settings)
+            for index, entry in zip(indexes, program.entries, strict=True):
+                codes[index] = [Code(made, entry)]
+        return [each.with_codes(codes[index]) for index, each in enumerate(loaded)], connected
+
+    def adopt(self, node: Handle, owner: shim.NativeProvider) -> tuple[Compiled, dict[str, Socket]]:
+        """A partition that the shim has loaded, from the shim's memory, and its inputs."""
+        origin = shim.origin(node).contents
+        if (identity := f"memory at {origin.archive}") not in self._side_files:
+            memory = (ctypes.c_uint8 * origin.archive_size).from_address(origin.archive)
+            memory.owner = owner  # type: ignore[attr-defined]  # for as long as a view lives
+            archive = Archive(memoryview(memory).cast("B"))
+            self._side_files[identity] = _Payload("the context model", archive, identity)
+        loaded = self._find(origin.record.decode(), [self._side_files[identity]])
+        compiled = loaded.with_codes(self._stored_codes(loaded, loaded.stored.codes[origin.target]))
+        inputs = zip(compiled.entry.inputs, origin.ort_indexes[: origin.input_count], strict=True)
+        return compiled, {port.name: Socket(index) for port, index in inputs}
 
     def _payload(self, attributes: Mapping[str, Handle]) -> _Payload:
         if _integer(attributes, "embed_mode"):
@@ -110,7 +141,8 @@ class ContextReader:
             )
         return Path(self._model_path).parent / name
 
-    def _load_partition(self, name: str, payloads: Sequence[_Payload], node: FusedNode) -> _Loaded:
+    def _find(self, notes: str, payloads: Sequence[_Payload]) -> _Loaded:
+        name = notes.partition(" ")[0]
         payload = next((each for each in payloads if name in each.archive), None)
         if payload is None:
             where = payloads[0].description if payloads else "the context model"
@@ -119,12 +151,11 @@ class ContextReader:
                 "model or group, or was rebuilt since"
             )
         with _blaming(payload.description):
-            stored = records.load(StoredPartition, payload.archive, name)
+            stored = StoredPartition.read(payload.archive, name)
             model = onnx.ModelProto.FromString(stored.model)
             weights = _load_weights(stored.weights, payload)
-            _check_boundary(model.graph, stored, node)
-        self._refuse_overrides(model.graph, stored)
-        return _Loaded(payload, stored, model, weights)
+            _check_weights(model.graph, stored)
+            return _Loaded(payload, stored, model, weights, self._settings(stored))
 
     def _refuse_overrides(self, graph: onnx.GraphProto, stored: StoredPartition) -> None:
         """ORT no longer knows these names, and would ignore the override without a word."""
@@ -135,44 +166,58 @@ class ContextReader:
                     "context model; make the context model with that override set"
                 )
 
-    def _settings(self, loaded: _Loaded, asked: Settings) -> Settings:
-        """The model's own options, except those that this session sets. Its target may not suit."""
-        inherited = set(CODE_OPTIONS) - self._options.given - {"target"}
-        try:
-            stored = Options.parse({name: getattr(loaded.stored, name) for name in inherited})
-        except OptionError as error:
-            raise FormatError(f"cannot use {loaded.payload.description}: {error}") from None
-        return dataclasses.replace(asked, **{name: getattr(stored, name) for name in inherited})
+    def _settings(self, stored: StoredPartition) -> Settings:
+        """Its target is not inherited, as that may not suit this CPU."""
+        made_with = _options_of(stored)
+        inherited = set(CODE_OPTIONS) - self._options.given
+        changes = {name: getattr(made_with, name) for name in inherited}
+        return dataclasses.replace(self._asked, **changes)
 
-    def _stored_code(
-        self, loaded: Sequence[_Loaded], settings: Settings
-    ) -> list[LoadedProgram] | None:
-        """Each partition's code from the file, or None if we have to compile the stored graphs."""
-        if not self._options.trust_context:
-            logger.info("trust_context is not set, so the context model's own code is not used")
-            return None
-        codes: dict[str, LoadedProgram] = {}
-        for each in loaded:
-            name, reason = each.stored.program, self._mismatch(each.stored)
-            if not reason and name not in codes:
-                with _blaming(each.payload.description):
-                    program = records.load(Program, each.payload.archive, name)
-                codes[name] = LoadedProgram(program, settings)
-                reason = library.refusal(program.architecture, program.cpu_features)
-            if reason:
-                logger.warning("not using the code in %s: %s", each.payload.description, reason)
-                return None
-        return [codes[each.stored.program] for each in loaded]
-
-    def _mismatch(self, stored: StoredPartition) -> str | None:
-        if stored.toolchain != toolchain():
-            return f"it was made by {stored.toolchain}, and this is {toolchain()}"
-        if self._options.tuning_file_path:
+    def _choose_code(self, stored: StoredPartition) -> StoredCode | str:
+        """The best that this session can run, or why there is none."""
+        options, made_with = self._options, _options_of(stored)
+        if self._config.flag("ep.context_enable"):
+            return "it is being made again"
+        if not options.trust_context:
+            return "trust_context is not set"
+        if stored.abi != ABI:
+            return (
+                "another release of tvm_ep made it; upgrade it with "
+                "`tvm-ep compile MODEL_ctx.onnx -o DIR`"
+            )
+        if options.tuning_file_path:
             return "this session sets tuning_file_path"
-        for name in self._options.given.intersection(CODE_OPTIONS):
-            if getattr(stored, name) != getattr(self._options, name):
-                return f"it was made with {name}={getattr(stored, name)!r}"
-        return None
+        for name in options.given.intersection(CODE_OPTIONS):
+            if getattr(made_with, name) != getattr(options, name):
+                return f"it was made with {name}={getattr(made_with, name)!r}"
+        reason = f"it was made with target={', '.join(repr(code.target) for code in stored.codes)}"
+        for code in stored.codes:
+            if "target" not in options.given or code.target == options.target:
+                if not (refusal := library.refusal(code.architecture, code.cpu_features)):
+                    return code
+                reason = refusal
+        return reason
+
+    def _stored_codes(self, loaded: _Loaded, code: StoredCode) -> list[Code]:
+        codes, payload = [], loaded.payload
+        with _blaming(payload.description):
+            for variant in code.variants:
+                if variant.program not in self._programs:
+                    program = records.load(Program, payload.archive, variant.program)
+                    self._programs[variant.program] = LoadedProgram(program, loaded.settings)
+                made = self._programs[variant.program]
+                entry, packed = made.program.entries[variant.entry], None
+                if not loaded.stored.late_weights:
+                    packed = _arrays(list(zip(variant.packed, entry.weights, strict=True)), payload)
+                codes.append(Code(made, entry, packed))
+        return codes
+
+
+def _options_of(stored: StoredPartition) -> Options:
+    try:
+        return Options.parse({key: value for key, value in stored.options if key in CODE_OPTIONS})
+    except OptionError as error:
+        raise FormatError(str(error)) from None
 
 
 @contextlib.contextmanager
@@ -197,8 +242,7 @@ def _map_side_file(path: Path) -> _Payload:
         try:
             with path.open("rb") as file:
                 status = os.fstat(file.fileno())
-                # Copy-on-write only because DLPack refuses read-only memory. We never write.
-                data = status.st_size and mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+                data = status.st_size and mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except OSError as error:
             raise FormatError(error.strerror) from error
         identity = repr((status.st_dev, status.st_ino, status.st_ctime_ns))
@@ -206,28 +250,29 @@ def _map_side_file(path: Path) -> _Payload:
 
 
 def _load_weights(stored: Sequence[StoredWeight], payload: _Payload) -> dict[str, Weight]:
-    """Mapped from a side file, or copied out of the model. Either way, sessions share them."""
-    requests = []
     for weight in stored:
-        form = weight.form
-        if not form.is_reversible or list(form.sources()) != [weight.name]:
+        if not weight.form.is_reversible or list(weight.form.sources()) != [weight.name]:
             raise ValueError(f"the form of {weight.name} cannot be undone")
-        array = np.frombuffer(payload.archive.blob(weight.blob), form.dtype).reshape(form.shape)
-        key = digest(weight.blob, repr((form.shape, form.dtype, payload.file_identity)))
-        requests.append(store.Request(key, form.shape, form.dtype, array.view))
-
-    if payload.file_identity:
-        arrays = [store.share(request.key, request.make()) for request in requests]
-    else:
-        arrays = store.fetch(requests)
+    arrays = _arrays([(weight.blob, weight.form) for weight in stored], payload)
     return {
         weight.name: Weight(weight.form, array, digest(weight.blob, repr(weight.form)))
         for weight, array in zip(stored, arrays, strict=True)
     }
 
 
-def _check_boundary(graph: onnx.GraphProto, stored: StoredPartition, node: FusedNode) -> None:
-    """Kernels trust their tensors' types, so the model must have those of the stored graph."""
+def _arrays(blobs: Sequence[tuple[str, Recipe]], payload: _Payload) -> list[Array]:
+    """Mapped from a side file, or copied out of the model. Either way, sessions share them."""
+    requests = []
+    for blob, form in blobs:
+        array = np.frombuffer(payload.archive.blob(blob), form.dtype).reshape(form.shape)
+        key = digest(blob, repr((form.shape, form.dtype, payload.file_identity)))
+        requests.append(store.Request(key, form.shape, form.dtype, array.view))
+    if payload.file_identity:
+        return [store.share(request.key, request.make()) for request in requests]
+    return store.fetch(requests)
+
+
+def _check_weights(graph: onnx.GraphProto, stored: StoredPartition) -> None:
     weights = {weight.name: weight.form for weight in stored.weights}
     for tensor in graph.initializer:
         if not tensor.HasField("raw_data") and tensor.name not in stored.late_weights:
@@ -237,14 +282,33 @@ def _check_boundary(graph: onnx.GraphProto, stored: StoredPartition, node: Fused
             if math.prod(source.shape) != math.prod(tensor.dims):
                 raise ValueError(f"{tensor.name} has the wrong size")
 
-    inputs = {info.name for info in graph.input}.union(stored.late_weights)
-    if inputs != set(node.inputs) or not set(node.outputs) <= {info.name for info in graph.output}:
-        raise FormatError("the EPContext node's inputs or outputs were renamed")
-    handles = {**node.inputs, **node.outputs}
-    for info in (*graph.input, *graph.output):
-        values.describe(handles[info.name], actual := onnx.ValueInfoProto())
-        if actual.type.tensor_type.elem_type != info.type.tensor_type.elem_type:
-            raise FormatError(f"the model gives {info.name!r} another type than it was made with")
+
+def _connect(loaded: _Loaded, node: Handle, fused: FusedNode) -> FusedNode:
+    """The node's inputs and outputs count by position, so a model may be renamed or merged."""
+    graph, where = loaded.model.graph, f"cannot use {loaded.payload.description}"
+    inputs, outputs = (api.handles(f"Node_Get{kind}", node) for kind in ("Inputs", "Outputs"))
+    names = [*(info.name for info in graph.input), *loaded.stored.late_weights]
+    if len(inputs) != len(names) or not all(inputs) or len(outputs) > len(graph.output):
+        raise FormatError(f"{where}: its node has other inputs or outputs than it was made with")
+
+    # Kernels trust their tensors' types, so the model must have those of the stored graph.
+    pairs = *zip(inputs, graph.input, strict=False), *zip(outputs, graph.output, strict=False)
+    for handle, info in pairs:
+        if handle:
+            values.describe(handle, actual := onnx.ValueInfoProto())
+            if actual.type.tensor_type.elem_type not in (0, info.type.tensor_type.elem_type):
+                raise FormatError(
+                    f"{where}: the model gives {actual.name!r} another type than it was made with"
+                )
+    labels = [*map(values.name_of, outputs), *[""] * (len(graph.output) - len(outputs))]
+    return FusedNode(
+        fused.name,
+        {name: fused.inputs[values.name_of(h)] for name, h in zip(names, inputs, strict=True)},
+        {
+            info.name: fused.outputs.get(label, Socket())
+            for info, label in zip(graph.output, labels, strict=True)
+        },
+    )
 
 
 def _bytes(attributes: Mapping[str, Handle], name: str) -> memoryview:

@@ -2,134 +2,168 @@
 
 import ctypes
 import io
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tvm_ep.errors import OptionError, TvmEpError
+from tvm_ep.errors import OptionError
+from tvm_ep.options import CODE_OPTIONS
+from tvm_ep.provider import context_format, side_files
 from tvm_ep.provider import ort_api as api
-from tvm_ep.provider.context_format import CODE_OPTIONS, SOURCES, StoredPartition, StoredWeight
+from tvm_ep.provider.context_format import (
+    SOURCES,
+    LoadableVariant,
+    StoredCode,
+    StoredPartition,
+    StoredVariant,
+    StoredWeight,
+)
 from tvm_ep.provider.ort_api import Handle
-from tvm_ep.provider.partition import Compiled, Partition
+from tvm_ep.provider.partition import Code, Compiled, Partition
 from tvm_ep.provider.session_config import SessionConfig
 from tvm_ep.provider.values import AttributeKind
-from tvm_ep.runtime import atomic, records
+from tvm_ep.runtime import records, wire
 from tvm_ep.runtime.archive import ArchiveWriter
 from tvm_ep.runtime.digest import toolchain
+from tvm_ep.runtime.program import ABI
+from tvm_ep.runtime.weights import pack
+
+# Session config entries through which `precompile` asks for what ORT's own have no words for.
+GROUP_KEY = "tvm_ep.context_group"  # a group of its own, which may hold context models
+FILE_NAME_KEY = "tvm_ep.context_file_name"
+MORE_TARGETS_KEY = "tvm_ep.context_targets"  # a JSON list
 
 _MAX_EMBEDDED_BYTES = 2**31 - 2**20  # protobuf's limit, less room for the rest of the model
-
-
-class _SideFile:
-    """A .bin, which is written when the last model that uses it has been compiled."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.archive = ArchiveWriter()
-        self.has_news = False
-
-    def write(self) -> None:
-        if not self.has_news:
-            return
-        try:
-            with atomic.replacing(self.path) as file:
-                self.archive.write(file)
-        except OSError as error:
-            raise TvmEpError(f"cannot write {self.path}: {error.strerror}") from error
-        self.has_news = False
-
-
-_open_groups: dict[Path, _SideFile] = {}
-"""The groups of `ep.share_ep_contexts` that wait for their last model, by their folder."""
-
-
-def abandon_group(folder: Path) -> None:
-    _open_groups.pop(folder.resolve(), None)
 
 
 class ContextWriter:
     """Serves one session that has `ep.context_enable` set."""
 
     def __init__(self, config: SessionConfig) -> None:
+        self.more_targets: list[str] = json.loads(config.text(MORE_TARGETS_KEY) or "[]")
+        self.compatibility = ""
         self._config = config
+        self._group = config.text(GROUP_KEY)
+        self.takes_contexts = bool(self._group)
         self._embeds = config.flag("ep.context_embed_mode")
         self._shares = config.flag("ep.share_ep_contexts")
-        self._is_last = not self._shares or config.flag("ep.stop_share_ep_contexts")
-        self._side_file: _SideFile | None = None
+        self._ends_group = self._shares and config.flag("ep.stop_share_ep_contexts")
+        self._place: tuple[Path, str] | None = None  # the side file's folder and stem
         if self._embeds and self._shares:
             raise OptionError(
                 "ep.share_ep_contexts needs a file to share, so ep.context_embed_mode must be 0"
             )
 
     def begin(self, model_path: str) -> None:
-        """Chooses the side file, before any time goes into compiling."""
-        if self._embeds or self._side_file:
+        """Finds the side file's place, before any time goes into compiling."""
+        if self._embeds:
             return
         if not (output := self._config.text("ep.context_file_path") or model_path):
             raise OptionError(
                 "a model given as bytes needs ep.context_file_path, or ep.context_embed_mode=1"
             )
-        folder = Path(output).parent.resolve()
-        stem = Path(output).stem.removesuffix("_ctx")
-        self._side_file = _SideFile(folder / f"{stem}_tvm.bin")
-        if self._shares:
-            self._side_file = _open_groups.setdefault(folder, self._side_file)
-            if self._is_last:
-                abandon_group(folder)  # ours alone from here on, even if this session fails
+        self._place = Path(output).parent.resolve(), Path(output).stem.removesuffix("_ctx")
 
     def finish(self) -> None:
-        """Called after each round of partitioning, as ORT does not say which is the last."""
-        if self._side_file and self._is_last:
-            self._side_file.write()
+        """Called when this model has added all that it will."""
+        if self._ends_group:
+            side_files.write_group(self._group)
+            self._ends_group = False
 
-    def nodes(self, partitions: Sequence[Partition], model_path: str) -> list[Handle]:
-        """An EPContext node for each partition. ORT takes them over."""
-        archive = self._side_file.archive if self._side_file else ArchiveWriter()
-        notes = [records.save(_store(each.compiled, archive), archive) for each in partitions]
-        if self._side_file:
-            self._side_file.has_news = True
-            payloads = [self._side_file.path.name.encode()] * len(partitions)
-        else:  # the first node carries the others' data too
+    def nodes(
+        self,
+        partitions: Sequence[Partition],
+        codes: Sequence[Sequence[Sequence[Code]]],
+        model_path: str,
+    ) -> list[Handle]:
+        """An EPContext node for each partition. ORT takes them over.
+
+        `codes` has, for each partition and for each target, the variants to store.
+        """
+        side_file = self._place and side_files.SideFile(*self._place)
+        if self._place and self._shares:
+            name = self._config.text(FILE_NAME_KEY)
+            side_file = side_files.join_group(self._group, *self._place, name)
+        archive = side_file.archive if side_file else ArchiveWriter()
+        pairs = zip(partitions, codes, strict=True)
+        notes = [self._store(partition.compiled, each, archive) for partition, each in pairs]
+
+        if side_file is None:  # the first node carries the others' data too
             payloads = [_embed(archive)] + [b""] * (len(partitions) - 1)
-        self.finish()
-
+        else:
+            self.finish() if self._shares else side_file.write()
+            payloads = [side_file.name.encode(errors="surrogateescape")] * len(partitions)
         return [
             self._node(partition, note, payload, model_path)
             for partition, note, payload in zip(partitions, notes, payloads, strict=True)
         ]
 
+    def _store(
+        self, compiled: Compiled, targets: Sequence[Sequence[Code]], archive: ArchiveWriter
+    ) -> str:
+        """Returns the node's `notes`."""
+        codes, loadable = [], []
+        for variants in sorted(targets, key=_merit, reverse=True):
+            pairs = [_store_variant(compiled, code, archive) for code in variants]
+            program, target = variants[0].program, variants[0].loaded.settings.target
+            stored_variants = tuple(record for record, _ in pairs)
+            codes.append(
+                StoredCode(target, program.architecture, program.cpu_features, stored_variants)
+            )
+            loadable.append([each for _, each in pairs])
+        stored = StoredPartition(
+            model=compiled.model.SerializeToString(deterministic=True),
+            weights=tuple(
+                StoredWeight(name, weight.form, archive.add(weight.array))
+                for name, weight in compiled.weights.items()
+            ),
+            late_weights=compiled.late_weights,
+            options=tuple((name, str(getattr(compiled.settings, name))) for name in CODE_OPTIONS),
+            abi=ABI,
+            codes=tuple(codes),
+        )
+        self.compatibility = context_format.compatibility(stored)
+        manifest = archive.add(context_format.manifest(stored, loadable))
+        return f"{records.save(stored, archive)} {manifest}"
+
     def _node(self, partition: Partition, note: str, payload: bytes, model_path: str) -> Handle:
-        compiled = partition.compiled
-        prefix = self._config.text("ep.context_node_name_prefix")
+        fused, prefix = partition.fused, self._config.text("ep.context_node_name_prefix")
         attributes: dict[str, int | bytes] = {
             "main_context": int(bool(payload)),
             "ep_cache_context": payload,
             "embed_mode": int(self._embeds),
             "source": SOURCES[0].encode(),
-            "partition_name": (prefix + partition.name).encode(),
+            "partition_name": (prefix + fused.name).encode(),
             "notes": note.encode(),
             "ep_sdk_version": toolchain().encode(),
-            "hardware_architecture": compiled.code.program.architecture.encode(),
+            "hardware_architecture": partition.compiled.codes[0].program.architecture.encode(),
             "onnx_model_filename": Path(model_path).name.encode(errors="replace"),
         }
-        inputs = [port.name for port in compiled.entry.inputs] + list(compiled.late_weights)
-        outputs = [port.name for port in compiled.entry.outputs]
+        entry = partition.compiled.entry
+        inputs = [port.name for port in entry.inputs] + list(partition.compiled.late_weights)
+        inputs = [fused.inputs[name].label for name in inputs]
+        outputs = [fused.outputs[port.name].label for port in entry.outputs]
         # The node itself cannot take the prefix: ORT finds it by the fused node's name.
-        return _create_node(partition.name, inputs, outputs, attributes)
+        return _create_node(fused.name, inputs, outputs, attributes)
 
 
-def _store(compiled: Compiled, archive: ArchiveWriter) -> StoredPartition:
-    program, settings = compiled.code.program, compiled.code.settings
-    return StoredPartition(
-        model=compiled.model.SerializeToString(deterministic=True),
-        weights=tuple(
-            StoredWeight(name, weight.form, archive.add(weight.array))
-            for name, weight in compiled.weights.items()
-        ),
-        late_weights=compiled.late_weights,
-        toolchain=toolchain(),
-        program=records.save(program, archive),
-        entry=program.entries.index(compiled.entry),
-        **{name: getattr(settings, name) for name in CODE_OPTIONS},
+def _merit(variants: Sequence[Code]) -> tuple[bool, bool, int]:
+    """Wider vectors count first, and then more features."""
+    features = variants[0].program.cpu_features
+    return "avx512f" in features, "avx2" in features, len(features)
+
+
+def _store_variant(
+    compiled: Compiled, code: Code, archive: ArchiveWriter
+) -> tuple[StoredVariant, LoadableVariant]:
+    """With every weight as its kernels take it, so that loading computes nothing."""
+    program, entry = code.program, code.entry
+    arrays = [] if compiled.late_weights else pack(entry.weights, compiled.weights, {})
+    packed = [(archive.add(array), array.nbytes) for array in arrays]
+    blobs = tuple(name for name, _ in packed)
+    return (
+        StoredVariant(records.save(program, archive), program.entries.index(entry), blobs),
+        LoadableVariant(archive.add(program.image), wire.describe(entry, program), packed),
     )
 
 

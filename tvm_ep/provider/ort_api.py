@@ -92,6 +92,7 @@ class ErrorCode(IntEnum):
     FAIL = 1
     INVALID_ARGUMENT = 2
     INVALID_GRAPH = 10
+    MODEL_REQUIRES_COMPILATION = 13
 
 
 class OrtError(TvmEpError):
@@ -112,10 +113,14 @@ def function(name: str, arity: int, result: Any = c_void_p) -> Any:
 
 def call(name: str, *arguments: Any) -> None:
     """For a function that returns a status."""
-    if status := function(name, len(arguments))(*arguments):
+    check(function(name, len(arguments))(*arguments), f"ORT's {name}")
+
+
+def check(status: Handle | None, caller: str = "the shim") -> None:
+    if status:
         message = function("GetErrorMessage", 1, c_char_p)(status).decode(errors="replace")
         release("Status", status)
-        raise OrtError(f"ORT's {name} failed: {message}")
+        raise OrtError(f"{caller} failed: {message}")
 
 
 def get(name: str, *arguments: Any, kind: Any = c_void_p) -> Any:

@@ -1,10 +1,9 @@
 """A fused node: its variants, and the answers to the shim's rare questions during a run."""
 
 import ctypes
-import functools
-import weakref
+import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
@@ -15,12 +14,15 @@ from tvm_ep.errors import CompileError, InvalidInputError, TvmEpError
 from tvm_ep.provider import ort_api as api
 from tvm_ep.provider import shim, values
 from tvm_ep.provider.ort_api import Handle
+from tvm_ep.runtime import wire
+from tvm_ep.runtime.digest import digest
 from tvm_ep.runtime.library import Library
-from tvm_ep.runtime.lock import ProcessLock
-from tvm_ep.runtime.program import Entry, Port, Program
+from tvm_ep.runtime.lock import ProcessLock, computed_once
+from tvm_ep.runtime.program import MOST_VARIANTS, Entry, Program
 from tvm_ep.runtime.recipe import Array
-from tvm_ep.runtime.runner import Variant
 from tvm_ep.runtime.weights import Weight, pack
+
+logger = logging.getLogger(__name__)
 
 _REFUSALS_REMEMBERED = 1024
 _MAX_SHAPING_INTEGERS = 64
@@ -34,35 +36,63 @@ class LoadedProgram:
         self.program = program
         self.settings = settings
 
-    @functools.cached_property
+    @computed_once
     def library(self) -> Library:
-        return Library(self.program, shim.PARALLEL_LAUNCH)
+        return Library(self.program)
+
+
+@dataclass(frozen=True)
+class Code:
+    """One entry of a program."""
+
+    loaded: LoadedProgram
+    entry: Entry
+    packed: Sequence[Array] | None = None  # its weights, if a context model has them ready
+
+    @property
+    def program(self) -> Program:
+        return self.loaded.program
 
 
 @dataclass(frozen=True)
 class Compiled:
-    """A partition and its first variant, from the compiler, the cache or a context model alike."""
+    """A partition and its first variants, from the compiler, the cache or a context model alike."""
 
     model: onnx.ModelProto
     weights: Mapping[str, Weight]
     late_weights: tuple[str, ...]  # those that stay with ORT, and show only in a run
-    code: LoadedProgram
-    entry: Entry
+    codes: tuple[Code, ...]
+
+    @property
+    def entry(self) -> Entry:
+        return self.codes[0].entry
+
+    @property
+    def settings(self) -> Settings:
+        return self.codes[0].loaded.settings
+
+
+@dataclass(frozen=True)
+class Socket:
+    """An input or output of ORT's node. An output that nothing reads has the index -1."""
+
+    index: int = -1
+    label: str = ""  # its name in ORT's graph
 
 
 @dataclass(frozen=True)
 class FusedNode:
-    """ORT's node for a partition. Its inputs and outputs are in an order of ORT's choosing."""
+    """ORT's node for a partition. Its inputs and outputs go by their names in the partition."""
 
     name: str
-    inputs: Mapping[str, Handle]
-    outputs: Mapping[str, Handle]
+    inputs: Mapping[str, Socket]
+    outputs: Mapping[str, Socket]
 
     @classmethod
     def read(cls, node: Handle) -> "FusedNode":
         inputs, outputs = (
-            {values.name_of(info): info for info in api.handles(getter, node)}
-            for getter in ("Node_GetInputs", "Node_GetOutputs")
+            {name: Socket(index, name) for index, name in enumerate(map(values.name_of, infos))}
+            for infos in (api.handles(f"Node_Get{kind}", node) for kind in ("Inputs", "Outputs"))
         )
         return cls(api.text("Node_GetName", node), inputs, outputs)
 
@@ -71,87 +101,103 @@ class FusedNode:
 class Host:
     """What the partitions of a session have in common."""
 
-    provider: Handle  # the shim's
+    native: shim.NativeProvider
     builder: Builder
-    tasks: int
-    zero_copy: bool
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Keeps alive all that the shim's variant points to."""
+
+    code: Code
+    weights: Sequence[Array]
+    description: bytes = b""
+    signature: str = ""  # of the inputs that it was compiled for
+    machines: list[object] = field(default_factory=list)
 
 
 class Partition:
-    def __init__(self, number: int, compiled: Compiled, fused: FusedNode, host: Host) -> None:
-        self.name = fused.name
+    def __init__(
+        self, number: int, compiled: Compiled, fused: FusedNode, host: Host, node: Handle = 0
+    ) -> None:
+        """`node` is given if the shim has loaded the partition's codes by itself."""
         self.compiled = compiled
-        self.variants: list[Variant] = []
+        self.fused = fused
+        self.variants: dict[int, Variant] = {}  # numbered as they were added
         self._host = host
         self._lock = ProcessLock()
-        self._refusals: dict[object, tuple[type[TvmEpError], str]] = {}
-        self._input_index = {name: index for index, name in enumerate(fused.inputs)}
-
-        output_index = {name: index for index, name in enumerate(fused.outputs)}
-        inputs = [_port(port, self._input_index) for port in compiled.entry.inputs]
-        outputs = [_port(port, output_index) for port in compiled.entry.outputs]
-        ports = api.array(inputs + outputs, shim.NativePort)
-        self.node: Handle = shim.new_node(
-            host.provider, number, host.zero_copy, len(inputs), len(outputs), ports
-        )
-        weakref.finalize(self, shim.free_node, self.node).atexit = False
+        self._refusals: dict[str, tuple[type[TvmEpError], str]] = {}
+        self.node = node or self._new_node(number)
+        for index, code in enumerate(compiled.codes if node else ()):
+            self.variants[index] = Variant(code, code.packed or ())
 
     def prepare(self) -> None:
         """Does now whatever need not wait for a run, so that its errors come early."""
-        library = self.compiled.code.library
-        if not self.compiled.late_weights:
-            self._install(library, self.compiled.entry, context=0)
-
-    def add_variant(self, number: int, context: Handle) -> None:
-        """The inputs fit none of the first `number` variants."""
-        with self._lock:
-            if number < len(self.variants):
-                return  # another thread was here first
-            if self.variants:
-                self._specialise(context)
+        for code in self.compiled.codes:
+            if self.compiled.late_weights:
+                _ = code.loaded.library
             else:
-                self._install(self.compiled.code.library, self.compiled.entry, context)
+                self._install(code, context=0)
 
-    def add_runner(self, number: int, native_variant: Handle) -> None:
-        """All of that variant's runners are busy."""
-        runner = self.variants[number].add_runner()
-        objects = runner.plan, runner.main, runner.plan_arguments, runner.main_arguments
-        shim.add_runner(native_variant, *(each.__chandle__() for each in objects))
+    def add_variant(self, added: int, context: Handle) -> None:
+        """The inputs fitted no variant when that many had been added."""
+        with self._lock:
+            if added < shim.variants_added(self.node):
+                return  # another thread was here first
+            if added < len(self.compiled.codes):
+                self._install(self.compiled.codes[added], context)
+            else:
+                self._specialise(added, context)
 
-    def raise_fault(self, number: int, fault: int, value: int, context: Handle) -> None:
-        """`context` is given for a fault of the plan, which is about the inputs' shapes."""
-        message = self.variants[number].entry.faults[fault].describe(value)
-        raise InvalidInputError(message + (self._describe_inputs(context) if context else ""))
-
-    def raise_wrong_type(self, index: int, context: Handle) -> None:
-        """ORT checks a run's inputs, but not what was given to `add_initializer`."""
-        port = self.compiled.entry.inputs[index]
-        given = values.header(self._input_value(port.name, context)).data_type
-        raise InvalidInputError(
-            f"{port.name!r} is {onnx.TensorProto.DataType.Name(given).lower()}, "
-            f"and the model has it as {port.dtype}"
-        )
+    def add_machine(self, number: int, result_at: int) -> None:
+        """All of that variant's VMs are busy."""
+        variant = self.variants[number]
+        machine = variant.code.loaded.library.new_machine(variant.code.entry)
+        variant.machines.append(machine)
+        api.array_at(result_at, 1)[0] = machine.function_handle
 
     def latest_run(self) -> tuple[Entry, Array | None]:
         """The variant that ran last and its table; before any run, the first variant."""
-        address = shim.latest_table(self.node)
-        for variant in self.variants:
-            for runner in variant.runners:
-                if runner.table.ctypes.data == address:
-                    return variant.entry, runner.table.copy()
-        return self.compiled.entry, None
+        with self._lock:
+            number = ctypes.c_int64()
+            if not (arguments := shim.latest_run(self.node, ctypes.byref(number))):
+                return self.compiled.entry, None
+            entry = self.variants[number.value].code.entry
+            return entry, np.array((ctypes.c_int64 * entry.table_size).from_address(arguments[0]))
 
-    def _install(self, library: Library, entry: Entry, context: Handle) -> None:
-        late = {name: self._late_weight(name, context) for name in self.compiled.late_weights}
-        weights = pack(entry.weights, self.compiled.weights, late)
-        is_guard = api.array([fault.is_guard for fault in entry.faults], ctypes.c_bool)
-        self.variants.append(Variant(library, entry, weights, self._host.tasks))
-        pairs = dict(entry.in_place)
-        in_place = api.array([pairs.get(i, -1) for i in range(len(entry.outputs))], ctypes.c_int)
-        native_variant = shim.add_variant(self.node, in_place, is_guard, len(is_guard))
-        self.add_runner(len(self.variants) - 1, native_variant)
+    def _new_node(self, number: int) -> Handle:
+        inputs = [self.fused.inputs[port.name].index for port in self.compiled.entry.inputs]
+        outputs = [self.fused.outputs[port.name].index for port in self.compiled.entry.outputs]
+        indexes = api.array(inputs + outputs, ctypes.c_int64)
+        node = shim.new_node(self._host.native.handle, number, len(inputs), len(outputs), indexes)
+        if not node:
+            raise MemoryError
+        return node
 
-    def _specialise(self, context: Handle) -> None:
+    def _install(self, code: Code, context: Handle, signature: str = "") -> None:
+        library, weights = code.loaded.library, code.packed
+        if weights is None:
+            late = {name: self._late_weight(name, context) for name in self.compiled.late_weights}
+            weights = pack(code.entry.weights, self.compiled.weights, late)
+        description = wire.describe(code.entry, code.program)
+        number = shim.variants_added(self.node)
+        addresses = api.array([array.ctypes.data for array in weights])
+        # Ours first: a run may use it at once, and a signal or a fork may come at any point.
+        self.variants[number] = Variant(code, weights, description, signature)
+        arguments = description, len(description), library.image, addresses, library.machine_caller
+        if not shim.add_variant(self.node, *arguments, ctypes.byref(evicted := ctypes.c_int64(-1))):
+            raise TvmEpError("there is no room for another variant")
+        if gone := self.variants.pop(evicted.value, None):
+            self._refusals.pop(gone.signature, None)
+        if number == MOST_VARIANTS:
+            logger.warning(
+                "a partition has needed more than %d variants, so from now on each new one evicts "
+                "the one that ran longest ago; pad its inputs to fewer shapes, or leave the nodes "
+                "whose code depends on them to ORT with exclude_ops",
+                MOST_VARIANTS,
+            )
+
+    def _specialise(self, number: int, context: Handle) -> None:
         inputs = self._inputs(context)
         signature = _signature(list(inputs.values()))
         if signature in self._refusals:
@@ -159,20 +205,22 @@ class Partition:
             raise kind(message)
 
         example = {name: array.copy() for name, array in inputs.items()}
-        model, settings = self.compiled.model, self.compiled.code.settings
-        shapes = self._describe_inputs(context)
+        model, settings = self.compiled.model, self.compiled.settings
+        shapes = ", ".join(f"{name}: {list(array.shape)}" for name, array in inputs.items())
+        shapes = f" (with the shapes {shapes})"
+        # Past the limit the cache goes by the inputs, so that an evicted variant is found again.
+        label = number if number < MOST_VARIANTS else signature
         try:
-            program, is_new = self._host.builder.variant(
-                model, settings, len(self.variants), example
-            )
+            program, is_new = self._host.builder.variant(model, settings, label, example)
         except InvalidInputError as error:
             self._refuse(signature, InvalidInputError, f"{error}{shapes}")
             raise InvalidInputError(f"{error}{shapes}") from error
-        self._install(Library(program, shim.PARALLEL_LAUNCH), program.entries[0], context)
-        if is_new:  # should these inputs come here again, compiling once more would not help
+        code = Code(LoadedProgram(program, settings), program.entries[0])
+        self._install(code, context, signature)
+        if is_new or label == signature:  # should these inputs come again, compiling would not help
             self._refuse(signature, CompileError, f"a variant fails its own guards{shapes}")
 
-    def _refuse(self, signature: object, kind: type[TvmEpError], message: str) -> None:
+    def _refuse(self, signature: str, kind: type[TvmEpError], message: str) -> None:
         if len(self._refusals) >= _REFUSALS_REMEMBERED:
             del self._refusals[next(iter(self._refusals))]
         self._refusals[signature] = kind, message
@@ -188,28 +236,18 @@ class Partition:
             )
         return Weight.of(name, array)
 
-    def _input_value(self, name: str, context: Handle) -> Handle:
-        return api.get("KernelContext_GetInput", context, self._input_index[name])
-
     def _input(self, name: str, context: Handle) -> Array:
-        return values.view(self._input_value(name, context))
+        return values.view(
+            api.get("KernelContext_GetInput", context, self.fused.inputs[name].index)
+        )
 
     def _inputs(self, context: Handle) -> dict[str, Array]:
         return {port.name: self._input(port.name, context) for port in self.compiled.entry.inputs}
 
-    def _describe_inputs(self, context: Handle) -> str:
-        shapes = (f"{name}: {list(array.shape)}" for name, array in self._inputs(context).items())
-        return f" (with the shapes {', '.join(shapes)})"
 
-
-def _port(port: Port, ort_index: Mapping[str, int]) -> shim.NativePort:
-    onnx_type = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(port.dtype))
-    return shim.NativePort(ort_index[port.name], onnx_type)
-
-
-def _signature(inputs: Sequence[Array]) -> object:
+def _signature(inputs: Sequence[Array]) -> str:
     """All that the compiler can learn from an example: shapes, and values that may be shapes."""
-    return tuple((array.shape, _may_shape_code(array) and array.tobytes()) for array in inputs)
+    return digest(repr([(each.shape, _may_shape_code(each) and each.tobytes()) for each in inputs]))
 
 
 def _may_shape_code(array: Array) -> bool:

@@ -38,9 +38,14 @@ class Placement:
         self._partitions_before = partitions
 
     def nodes(self, partitions: Sequence[Partition]) -> Iterator[NodePlacement]:
-        fused = {each.name: each.compiled.model.graph for each in partitions}
-        newest = [each.compiled.model.graph for each in partitions[self._partitions_before :]]
-        computing = {name: graph for graph in newest for node in graph.node for name in node.output}
+        fused = {each.fused.name: each.compiled.model.graph for each in partitions}
+        newest = partitions[self._partitions_before :]
+        computing = {
+            output.label: each.compiled.model.graph
+            for each in newest
+            for output in each.fused.outputs.values()
+            if output.label
+        }
         for index, node in enumerate(self._main.node):
             graph = next((computing[name] for name in node.output if name in computing), None)
             if index not in self._claimed or not newest:
@@ -69,7 +74,10 @@ def report(placement: Placement, partitions: Sequence[Partition], builder: Build
     calls = [(call, table) for entry, table in runs for call in entry.calls]
     arrays = [weight.array for each in partitions for weight in each.compiled.weights.values()]
     arrays += (
-        array for each in partitions for variant in each.variants for array in variant.weights
+        array
+        for each in partitions
+        for variant in list(each.variants.values())
+        for array in variant.weights
     )
     # Partitions run one after another in the same arena, so the largest sets its size.
     largest = max(tables, key=lambda table: table[Slot.ARENA_BYTES], default=None)

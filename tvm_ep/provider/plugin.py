@@ -1,8 +1,6 @@
 """Registering with ORT, and carrying its calls and our errors across the shim."""
 
-import atexit
 import contextlib
-import functools
 import logging
 import re
 import threading
@@ -11,22 +9,24 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import onnxruntime
-import tvm_ffi
 
-from tvm_ep.errors import InvalidInputError, OptionError, TvmEpError
+from tvm_ep.errors import (
+    CompileForbiddenError,
+    FormatError,
+    InvalidInputError,
+    OptionError,
+    TvmEpError,
+)
+from tvm_ep.provider import interruptions, shim
 from tvm_ep.provider import ort_api as api
-from tvm_ep.provider import shim
+from tvm_ep.provider.lazy import LazyProvider
 from tvm_ep.provider.ort_api import ErrorCode, Handle
-from tvm_ep.provider.provider import Provider
 from tvm_ep.provider.session_config import SessionConfig
 from tvm_ep.provider.shim import Method
-from tvm_ep.runtime.archive import FormatError
+from tvm_ep.runtime import c_library
 from tvm_ep.runtime.lock import ProcessLock
 
 logger = logging.getLogger(__name__)
-
-INTERRUPTED = "[tvm_ep] KeyboardInterrupt"
-"""Ctrl-C crosses ORT as a status with this message."""
 
 _OLDEST_ORT = (1, 32)  # the oldest that the tests pass on; 1.25 loses a fused If's outer values
 _REGISTERED_AS = "tvm_ep"
@@ -41,7 +41,7 @@ class Link:
 
     threads: int = 0  # ORT does not tell a provider the size of its pool
     packs_later: bool = False  # whether the session will call `Provider.pack_weights`
-    provider: Provider | None = None
+    provider: LazyProvider | None = None
     option_error: str | None = None
 
 
@@ -56,7 +56,7 @@ def linking(threads: int) -> Iterator[Link]:
 
 
 def library_path() -> str:
-    """The shim, made ready for ORT to load."""
+    """The plugin, if this ORT can load it."""
     version = tuple(map(int, re.findall(r"\d+", onnxruntime.__version__)[:2]))
     if version < _OLDEST_ORT:
         oldest = ".".join(map(str, _OLDEST_ORT))
@@ -64,9 +64,7 @@ def library_path() -> str:
             f"onnxruntime {onnxruntime.__version__} is too old for tvm_ep; "
             f"run: pip install --upgrade 'onnxruntime>={oldest}'"
         )
-    with _registering:
-        _install_factory()
-    return shim.PATH
+    return c_library.PATH
 
 
 def register() -> None:
@@ -76,38 +74,30 @@ def register() -> None:
             onnxruntime.register_execution_provider_library(_REGISTERED_AS, path)
 
 
-@functools.cache  # which also keeps the function alive
-def _install_factory() -> tvm_ffi.Function:
-    tvm_ffi.register_error("KeyboardInterrupt", KeyboardInterrupt)  # or it becomes a RuntimeError
-    factory = tvm_ffi.convert(_create_provider)
-    shim.set_factory(factory.__chandle__())
-    atexit.register(shim.set_factory, None)
-    return factory
-
-
 def _create_provider(name: str, session_options: Handle, native: Handle) -> Callable[..., Handle]:
     """Returns what the shim calls from then on. It gives a status, which is 0 on success."""
     link: Link = getattr(_this_thread, "link", None) or Link()
-    try:
-        provider = Provider(
-            name, SessionConfig(session_options), native, link.threads, link.packs_later
-        )
-    except Exception as error:  # ORT would ignore it now, so it answers the next call
-        failure = _explain(error, link)
-        return lambda *call: api.status(*failure)
+    with interruptions.unswallowed():
+        try:
+            config = SessionConfig(session_options)
+            provider = LazyProvider(name, config, native, link.threads, link.packs_later)
+        except Exception as error:  # ORT would ignore it now, so it answers the next call
+            failure = _explain(error, link)
+            return lambda *call: api.status(*failure)
     link.provider = provider
 
     def answer(method: int, *arguments: int) -> Handle:
-        try:
-            _dispatch(provider, Method(method), arguments)
-        except BaseException as error:
-            return api.status(*_explain(error, link))
+        with interruptions.unswallowed():
+            try:
+                _dispatch(provider, Method(method), arguments)
+            except Exception as error:
+                return api.status(*_explain(error, link))
         return 0
 
     return answer
 
 
-def _dispatch(provider: Provider, method: Method, arguments: tuple[int, ...]) -> None:
+def _dispatch(provider: LazyProvider, method: Method, arguments: tuple[int, ...]) -> None:
     match method:
         case Method.GET_CAPABILITY:
             provider.get_capability(*arguments)
@@ -115,15 +105,16 @@ def _dispatch(provider: Provider, method: Method, arguments: tuple[int, ...]) ->
             provider.compile(*arguments)
         case Method.ADD_VARIANT:
             provider.partitions[arguments[0]].add_variant(*arguments[1:])
-        case Method.ADD_RUNNER:
-            provider.partitions[arguments[0]].add_runner(*arguments[1:])
-        case Method.RAISE_FAULT:
-            provider.partitions[arguments[0]].raise_fault(*arguments[1:])
-        case Method.RAISE_WRONG_TYPE:
-            provider.partitions[arguments[0]].raise_wrong_type(*arguments[1:])
+        case Method.ADD_MACHINE:
+            provider.partitions[arguments[0]].add_machine(*arguments[1:])
 
 
-def _explain(error: BaseException, link: Link) -> tuple[ErrorCode, str]:
+def _interrupted(error: BaseException) -> Handle:
+    """For what our callbacks let through, which only a signal handler raises."""
+    return api.status(ErrorCode.FAIL, interruptions.hold(error))
+
+
+def _explain(error: Exception, link: Link) -> tuple[ErrorCode, str]:
     """Only text leaves: a traceback would keep views of memory that ORT is about to free."""
     if logger.isEnabledFor(logging.DEBUG):
         logger.debug("returning to ORT: %s", "".join(traceback.format_exception(error)))
@@ -133,6 +124,11 @@ def _explain(error: BaseException, link: Link) -> tuple[ErrorCode, str]:
         return ErrorCode.INVALID_ARGUMENT, f"[tvm_ep] {error}"
     if isinstance(error, FormatError):
         return ErrorCode.INVALID_GRAPH, f"[tvm_ep] {error}"
+    if isinstance(error, CompileForbiddenError):
+        return ErrorCode.MODEL_REQUIRES_COMPILATION, f"[tvm_ep] {error}"
     if isinstance(error, TvmEpError):
         return ErrorCode.FAIL, f"[tvm_ep] {error}"
     return ErrorCode.FAIL, f"[tvm_ep] {type(error).__name__}: {error}"
+
+
+shim.attach(_create_provider, _interrupted)

@@ -2,27 +2,38 @@
 
 import ctypes
 import dataclasses
-import os
 from collections.abc import Sequence
 from pathlib import Path
+
+import onnx
 
 from tvm_ep.build.builder import Builder
 from tvm_ep.build.claims import Claims, fix_input_shapes, warn_about_exclusions
 from tvm_ep.build.nesting import operands
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.errors import OptionError
-from tvm_ep.options import Options, warn_about_retired
-from tvm_ep.provider import context_reader, graph, placement, values
+from tvm_ep.options import Options
+from tvm_ep.provider import context_reader, graph, placement, shim, stored_code, values
 from tvm_ep.provider import ort_api as api
 from tvm_ep.provider.context_writer import ContextWriter
 from tvm_ep.provider.ort_api import Handle
-from tvm_ep.provider.partition import Compiled, FusedNode, Host, LoadedProgram, Partition
+from tvm_ep.provider.partition import (
+    Code,
+    Compiled,
+    FusedNode,
+    Host,
+    LoadedProgram,
+    Partition,
+    Socket,
+)
 from tvm_ep.provider.session_config import SessionConfig
 from tvm_ep.report import Report
 from tvm_ep.runtime import store, tuning_log
+from tvm_ep.runtime.digest import has_tvm
 from tvm_ep.runtime.weights import set_aside, settle
 
 _LEFT_AT_EXPORT = "it was left to the CPU when the context model was made"
+NOT_STORED = "ORT cannot write a subgraph's partitions to a context model"
 
 
 class _FusionOptions(ctypes.Structure):
@@ -31,15 +42,13 @@ class _FusionOptions(ctypes.Structure):
 
 class Provider:
     def __init__(
-        self, name: str, config: SessionConfig, native: Handle, threads: int, packs_later: bool
+        self,
+        options: Options,
+        config: SessionConfig,
+        native: shim.NativeProvider,
+        packs_later: bool,
     ) -> None:
-        """`threads` is the size of the session's pool, or 0 if that is not known.
-
-        `packs_later` promises a call of `pack_weights` once ORT has created the session.
-        """
-        given = config.provider_options(name)
-        self._options = options = Options.parse(given)
-        warn_about_retired(given)
+        self._options = options
         knobs = tuning_log.knobs_for(options.tuning_file_path, options.target)
         self._settings = Settings(
             options.executor, options.target, options.weight_dtype, knobs, options.profile
@@ -47,9 +56,9 @@ class Provider:
         self._config = config
         self._greedy = config.flag("session.disable_cpu_ep_fallback")
         self._writer = ContextWriter(config) if config.flag("ep.context_enable") else None
-        self._builder = Builder(options, for_export=self._writer is not None)
-        tasks = threads if threads > 0 else len(os.sched_getaffinity(0))
-        self._host = Host(native, self._builder, tasks, options.set_output_zero_copy)
+        self._may_compile = not config.flag("session.disable_model_compile")
+        self._builder = Builder(options, self._writer is not None, self._may_compile)
+        self._host = Host(native, self._builder)
         self._placement = placement.Placement()
         self.partitions: list[Partition] = []
         self._packs_later = packs_later and not self._writer
@@ -60,6 +69,23 @@ class Provider:
 
     def report(self) -> Report:
         return placement.report(self._placement, self.partitions, self._builder)
+
+    def adopt(
+        self, offered: Sequence[tuple[str, str]], loaded: Sequence[tuple[str, Handle]]
+    ) -> None:
+        """Takes over a context model that the shim has loaded, for a report or a variant.
+
+        `offered` has each node's name and type, and `loaded` the shim's node for each of ours.
+        """
+        reader = context_reader.ContextReader("", self._config, self._options, self._settings)
+        for number, (name, node) in enumerate(loaded):
+            compiled, inputs = reader.adopt(node, self._host.native)
+            fused = FusedNode(name, inputs, {name: Socket(label=name)})
+            self.partitions.append(Partition(number, compiled, fused, self._host, node))
+        nodes = [onnx.NodeProto(name=name, op_type=kind, output=[name]) for name, kind in offered]
+        ours = dict(loaded)
+        claims = _claim_contexts([name in ours for name, _ in offered])
+        self._placement.record_main(onnx.GraphProto(node=nodes), claims, partitions=0)
 
     def pack_weights(self) -> None:
         """ORT has freed its copy of the weights by now, so the two are never in memory together."""
@@ -109,9 +135,10 @@ class Provider:
         ]
         model_path = api.text("Graph_GetModelPath", graphs[0])
         if is_context := context_reader.is_ours(parts[0].model.graph.node[0]):
-            reader = context_reader.ContextReader(model_path, self._config, self._options)
-            nodes = [part.nodes[0] for part in parts]
-            compiled = reader.load(nodes, fused, self._builder, self._settings)
+            reader = context_reader.ContextReader(
+                model_path, self._config, self._options, self._settings
+            )
+            compiled, fused = reader.load([part.nodes[0] for part in parts], fused, self._builder)
         else:
             compiled = self._compile(parts, fused, Path(model_path).parent)
 
@@ -125,7 +152,9 @@ class Provider:
             for partition in partitions:
                 partition.prepare()
         else:
-            api.array_at(contexts_at, count)[:] = self._writer.nodes(partitions, model_path)
+            codes = stored_code.codes_to_store(compiled, self._writer.more_targets, self._builder)
+            api.array_at(contexts_at, count)[:] = self._writer.nodes(partitions, codes, model_path)
+            shim.set_compatibility(self._host.native.handle, self._writer.compatibility.encode())
         self.partitions += partitions
         api.array_at(results_at, count)[:] = [partition.node for partition in partitions]
         if self._is_main_graph:
@@ -134,6 +163,8 @@ class Provider:
     def _may_claim_whole(self, subgraph: Handle, parent: Handle) -> bool:
         """Subgraphs are offered before their parent, which we can take only if we leave them be."""
         if api.text("Node_GetOperatorType", parent) != "If":
+            return False
+        if self._subgraph_obstacle and not self._writer:
             return False
         if self._greedy:
             return True  # an If that stayed with ORT would be an error anyway
@@ -147,21 +178,32 @@ class Provider:
             return Claims.none(
                 offer.model, "ORT cannot expand a SequenceMap that holds a partition"
             )
-        if self._writer:
-            return Claims.none(
-                offer.model, "ORT cannot write a subgraph's partitions to a context model"
-            )
+        if self._subgraph_obstacle:
+            return Claims.none(offer.model, self._subgraph_obstacle)
         return self._builder.claims(
             offer.model, offer.obstacles, is_model=False, greedy=self._greedy
         )
 
+    @property
+    def _subgraph_obstacle(self) -> str:
+        """A subgraph is offered before we learn if it is a context model's, which must load."""
+        if self._writer:
+            return NOT_STORED
+        if not self._may_compile:
+            return "session.disable_model_compile is set"
+        return "" if has_tvm() else "the package apache-tvm is not installed"
+
     def _claim_main_graph(self, handle: Handle, offer: graph.OrtGraph) -> Claims:
         is_context = [context_reader.is_ours(node) for node in offer.model.graph.node]
         if any(is_context):  # nothing else is claimed, so that loading needs no compiler
+            if self._writer and not self._writer.takes_contexts:
+                raise OptionError(
+                    "this is a context model already, so unset ep.context_enable; "
+                    "`tvm-ep compile` makes one again"
+                )
             if self._writer:
-                raise OptionError("this is a context model already, so unset ep.context_enable")
-            reasons = tuple("" if ours else _LEFT_AT_EXPORT for ours in is_context)
-            return Claims(reasons, tuple((i,) for i, ours in enumerate(is_context) if ours), b"")
+                self._writer.begin(api.text("Graph_GetModelPath", handle))
+            return _claim_contexts(is_context)
 
         if self._writer and self.partitions:
             # ORT has inlined a function that we declined. It keeps only the last compile's nodes.
@@ -211,7 +253,7 @@ class Provider:
             }
             keep = set_aside if self._packs_later else settle
             weights = keep(borrowed, entry.weights, self._builder.scratch_folders())
-            compiled.append(Compiled(part.model, weights, late, code, entry))
+            compiled.append(Compiled(part.model, weights, late, (Code(code, entry),)))
         return compiled
 
     def _check_tuning_log(self) -> None:
@@ -219,3 +261,8 @@ class Provider:
             entries = (partition.compiled.entry for partition in self.partitions)
             workloads = {call.workload for entry in entries for call in entry.calls}
             tuning_log.warn_if_unused(path, self._options.target, workloads)
+
+
+def _claim_contexts(is_context: Sequence[bool]) -> Claims:
+    reasons = tuple("" if ours else _LEFT_AT_EXPORT for ours in is_context)
+    return Claims(reasons, tuple((i,) for i, ours in enumerate(is_context) if ours), b"")

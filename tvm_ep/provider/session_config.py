@@ -1,13 +1,14 @@
 """What the provider learns from a session's options."""
 
 import ctypes
+import os
 import weakref
 from ctypes import byref, c_char_p, c_size_t
 
-from onnx import TensorProto
-
 from tvm_ep.provider import ort_api as api
 from tvm_ep.provider.ort_api import Handle
+
+_UINT8 = 2  # in ONNX's numbering
 
 
 class SessionConfig:
@@ -19,7 +20,7 @@ class SessionConfig:
         self._clone = api.get("CloneSessionOptions", session_options)
         self._byte = ctypes.c_uint8()
         memory = api.get("CreateCpuMemoryInfo", 0, 0)
-        scalar = byref(self._byte), 1, None, 0, TensorProto.UINT8
+        scalar = byref(self._byte), 1, None, 0, _UINT8
         self._probe = api.get("CreateTensorWithDataAsOrtValue", memory, *scalar)
         api.release("MemoryInfo", memory)
         weakref.finalize(self, api.release, "SessionOptions", self._clone).atexit = False
@@ -55,6 +56,6 @@ def _read_entries(session_options: Handle) -> dict[str, str]:
     pairs = api.get("GetSessionOptionsConfigEntries", session_options)
     keys, values, count = ctypes.POINTER(c_char_p)(), ctypes.POINTER(c_char_p)(), c_size_t()
     api.function("GetKeyValuePairs", 4, None)(pairs, byref(keys), byref(values), byref(count))
-    entries = {keys[index].decode(): values[index].decode() for index in range(count.value)}
+    entries = {os.fsdecode(keys[index]): os.fsdecode(values[index]) for index in range(count.value)}
     api.release("KeyValuePairs", pairs)
     return entries

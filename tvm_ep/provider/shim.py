@@ -1,60 +1,88 @@
-"""The C shim's library, and the functions that it exports."""
+"""The plugin's native half, and the functions that it exports. `runtime/native/` has its source."""
 
+import atexit
 import ctypes
-import importlib.resources
-from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
+import weakref
+from collections.abc import Callable
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from enum import IntEnum
 from typing import Any
 
-import tvm_ffi  # noqa: F401  (its library has the symbols that the shim leaves undefined)
+from tvm_ep.runtime.c_library import declare
 
-# Not beside __file__: an editable install keeps built files elsewhere.
-PATH = str(importlib.resources.files(__package__) / "libshim.so")
-
-_library = ctypes.PyDLL(PATH)
+_PYTHON_API = (
+    "PyGILState_Ensure",
+    "PyGILState_Release",
+    "PyObject_CallFunction",
+    "PyLong_AsVoidPtr",
+    "Py_DecRef",
+    "PyErr_Fetch",
+    "PyErr_NormalizeException",
+    "PyErr_Clear",
+)
 
 
 class Method(IntEnum):
-    """What the shim can ask of a provider, as in shim.h."""
+    """What the shim can ask of a provider, as in plugin.h."""
 
     GET_CAPABILITY = 0
     COMPILE = 1
     ADD_VARIANT = 2
-    ADD_RUNNER = 3
-    RAISE_FAULT = 4
-    RAISE_WRONG_TYPE = 5
+    ADD_MACHINE = 3
 
 
-class NativePort(ctypes.Structure):
-    """An input or output of a node, as in compute.c."""
+class Origin(ctypes.Structure):
+    """Where the code of a node that the shim loaded came from, as in plugin.h."""
 
-    _fields_ = (("ort_index", c_size_t), ("onnx_type", c_int))
-
-
-def _declare(name: str, result: Any, *arguments: Any) -> Any:
-    function = getattr(_library, f"tvm_ep_{name}")
-    function.restype, function.argtypes = result, arguments
-    return function
-
-
-def _constructor(name: str, *arguments: Any) -> Any:
-    function = _declare(name, c_void_p, *arguments)
-    function.errcheck = _allocated
-    return function
+    _fields_ = (
+        ("archive", c_void_p),
+        ("archive_size", c_size_t),
+        ("target", c_size_t),
+        ("input_count", c_size_t),
+        ("ort_indexes", ctypes.POINTER(c_int64)),
+        ("record", ctypes.c_char * 33),
+    )
 
 
-def _allocated(address: int | None, *call: object) -> int:
-    if address is None:
-        raise MemoryError
-    return address
+class _Hooks(ctypes.Structure):
+    """As in python.c."""
+
+    _fields_ = (
+        ("api", c_void_p * len(_PYTHON_API)),
+        ("create", ctypes.py_object),
+        ("explain", ctypes.py_object),
+    )
 
 
-set_factory = _declare("set_factory", None, c_void_p)
-ort_api = _declare("ort_api", c_void_p)
-new_node = _constructor("new_node", c_void_p, c_int64, c_bool, c_size_t, c_size_t, c_void_p)
-add_variant = _constructor("add_variant", c_void_p, c_void_p, c_void_p, c_size_t)
-add_runner = _constructor("add_runner", c_void_p, c_void_p, c_void_p, c_void_p, c_void_p)
-latest_table = _declare("latest_table", c_void_p, c_void_p)
-free_node = _declare("free_node", None, c_void_p)
+class NativeProvider:
+    """A session's provider in the shim. Its nodes and their payloads live as long as this."""
 
-PARALLEL_LAUNCH: int = ctypes.cast(_library.tvm_ep_parallel_launch, c_void_p).value or 0
+    def __init__(self, handle: int) -> None:
+        self.handle = handle
+        _hold_provider(handle)
+        weakref.finalize(self, _drop_provider, handle).atexit = False
+
+
+def attach(create: Callable[..., Any], explain: Callable[[BaseException], int]) -> None:
+    """From now until Python exits, the shim asks Python what to claim, and can compile."""
+    addresses = (ctypes.cast(ctypes.pythonapi[name], c_void_p) for name in _PYTHON_API)
+    hooks = _Hooks((c_void_p * len(_PYTHON_API))(*addresses), create, explain)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(hooks))  # a thread may outlast this module
+    _attach(ctypes.byref(hooks))
+    atexit.register(_attach, None)
+
+
+_attach = declare("attach", None, c_void_p)
+_hold_provider = declare("hold_provider", None, c_void_p)
+_drop_provider = declare("drop_provider", None, c_void_p)
+ort_api = declare("ort_api", c_void_p)
+configure = declare("configure", None, c_void_p, c_int, c_bool, c_bool)
+set_compatibility = declare("set_compatibility", None, c_void_p, c_char_p)
+set_terminated = declare("set_terminated", None, c_uint32, c_bool)
+claim_contexts = declare("claim_contexts", c_void_p, *[c_void_p] * 4, is_slow=True)
+load_contexts = declare("load_contexts", c_void_p, *[c_void_p] * 5, is_slow=True)
+new_node = declare("new_node", c_void_p, c_void_p, c_int64, c_size_t, c_size_t, c_void_p)
+add_variant = declare("add_variant", c_bool, c_void_p, c_char_p, c_size_t, *[c_void_p] * 4)
+variants_added = declare("variants_added", c_int64, c_void_p)
+latest_run = declare("latest_run", ctypes.POINTER(c_void_p), c_void_p, c_void_p)
+origin = declare("origin", ctypes.POINTER(Origin), c_void_p)

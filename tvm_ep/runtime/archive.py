@@ -1,4 +1,4 @@
-"""The one file format, of cache entries and context payloads. docs/deployment.md describes it.
+"""The one file format, of cache entries and context payloads. docs/formats.md describes it.
 
 An archive is a set of blobs, each named by its digest and aligned for mapping.
 """
@@ -8,20 +8,22 @@ import struct
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from tvm_ep.errors import TvmEpError
+import xxhash
+
+from tvm_ep.errors import FormatError
 from tvm_ep.runtime.digest import as_bytes, digest
 from tvm_ep.runtime.program import ALIGNMENT
 from tvm_ep.runtime.recipe import Array
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Covers all that is stored: this layout, the records, and what a recipe's steps mean."""
 
 _MAGIC = b"TVMEP\r\n\0"
-_HEADER = struct.Struct("<8sQQQ32s")  # magic, version, the file's size, the index's, its digest
+_HEADER = struct.Struct("<8sQQQ32s")  # magic, version, the file's size, the index's, its seal
+_SEAL = struct.Struct("<QQ16x")  # the index's number of rows, and its checksum
+_ROW = struct.Struct("<32sQQQ")  # a blob's name, offset, size and checksum
 
-
-class FormatError(TvmEpError):
-    """Stored data that cannot be used. ORT reports it as `InvalidGraph`."""
+_checksum = xxhash.xxh64_intdigest  # simple enough for the C reader
 
 
 class ArchiveWriter:
@@ -41,10 +43,14 @@ class ArchiveWriter:
     def write(self, file: BinaryIO, root: Any = None) -> None:
         """`root` goes into the index, for a reader who knows no blob's name."""
         places = dict(self._places())
-        index = json.dumps({"root": root, "blobs": places}, separators=(",", ":")).encode()
+        rows = (
+            _ROW.pack(name.encode(), *places[name], _checksum(self._blobs[name]))
+            for name in sorted(places)
+        )
+        index = b"".join(rows) + json.dumps(root).encode()
         end = max((offset + size for offset, size in places.values()), default=_HEADER.size)
-        size = end + len(index)
-        file.write(_HEADER.pack(_MAGIC, FORMAT_VERSION, size, len(index), digest(index).encode()))
+        seal = _SEAL.pack(len(places), _checksum(index))
+        file.write(_HEADER.pack(_MAGIC, FORMAT_VERSION, end + len(index), len(index), seal))
         position = _HEADER.size
         for name, (offset, length) in places.items():
             file.write(bytes(offset - position))
@@ -68,7 +74,7 @@ class Archive:
             raise FormatError("it was not written by tvm_ep")
         if len(data) < _HEADER.size:
             raise FormatError(f"it is cut short, at {len(data)} bytes")
-        _, version, size, index_size, index_digest = _HEADER.unpack_from(data)
+        _, version, size, index_size, seal = _HEADER.unpack_from(data)
         if version > FORMAT_VERSION:
             raise FormatError(
                 f"it has the newer format {version}, and this tvm_ep reads format "
@@ -76,15 +82,18 @@ class Archive:
             )
         if len(data) < size:
             raise FormatError(f"it is cut short, at {len(data)} of {size} bytes")
-        index = data[size - index_size : size]
-        if (version, size, index_digest) != (FORMAT_VERSION, len(data), digest(index).encode()):
+        index, count = data[size - index_size : size], _SEAL.unpack(seal)[0]
+        seals = {1: digest(index).encode(), 2: _SEAL.pack(count, _checksum(index))}
+        if (size, seal) != (len(data), seals.get(version)):
             raise FormatError("it was altered: its header does not match its index")
 
+        self.version: int = version
         self._data = data
         self._checked: set[str] = set()
-        fields = json.loads(bytes(index))
-        self._places: dict[str, list[int]] = fields["blobs"]
-        self.root: Any = fields["root"]
+        try:
+            self._places, self.root = _read_index(bytes(index), version, count)
+        except (ValueError, LookupError, TypeError, struct.error, RecursionError):
+            raise FormatError("it was altered: its index cannot be read") from None
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -99,3 +108,13 @@ class Archive:
 
     def record(self, name: str) -> Any:
         return json.loads(bytes(self.blob(name)))
+
+
+def _read_index(index: bytes, version: int, count: int) -> tuple[dict[str, Any], Any]:
+    """Each blob's offset and size, and the root."""
+    if version == 1:
+        fields = json.loads(index)
+        return fields["blobs"], fields["root"]
+    rows = _ROW.iter_unpack(index[: count * _ROW.size])
+    places = {name.decode(): (offset, size) for name, offset, size, _ in rows}
+    return places, json.loads(index[count * _ROW.size :])

@@ -2,11 +2,13 @@
 
 import functools
 import importlib.metadata
+import importlib.util
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
+from tvm_ep.errors import CompileError
 from tvm_ep.runtime.lock import forks_held_off
 from tvm_ep.runtime.recipe import Array
 
@@ -37,7 +39,19 @@ def toolchain() -> str:
     files = sorted(path for layer in layers for path in (package / layer).rglob("*.py"))
     source = digest(*(path.read_bytes() for path in files))
     version = importlib.metadata.version
-    return (
-        f"tvm-ep {version('tvm-ep')}+{source[:16]}, "
-        f"TVM {version('apache-tvm')}, tvm-ffi {version('apache-tvm-ffi')}"
-    )
+    generator = f"TVM {version('apache-tvm')}" if has_tvm() else "no TVM"
+    return f"tvm-ep {version('tvm-ep')}+{source[:16]}, {generator}"
+
+
+@functools.cache
+def has_tvm() -> bool:
+    """A slim install lacks it."""
+    return importlib.util.find_spec("tvm") is not None
+
+
+def require_tvm(purpose: str) -> None:
+    if not has_tvm():
+        raise CompileError(
+            f"{purpose} needs the package apache-tvm, which is not installed. Install it, or run "
+            "`tvm-ep compile MODEL.onnx -o DIR` elsewhere and load that with trust_context=true"
+        )

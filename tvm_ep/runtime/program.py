@@ -1,14 +1,14 @@
 """A compiled model: what the compiler makes, and what the cache and EPContext models store.
 
-Each `Entry` has two tvm-ffi functions. Their arguments are all dense `Tensor` objects:
+Each `Entry` has two functions, `<symbol>_plan` and `<symbol>_main`. Both take the address of the
+same array, which has the addresses of the data and of the shape of each of these in turn:
 
-    <symbol>_plan(table, *inputs)
-    <symbol>_main(table, arena, *inputs, *weights, *outputs)
+    table, arena, *inputs, *weights, *outputs
 
-`plan` checks the guards and fills the table, an int64 vector laid out as `Slot` says. The
-caller must have checked the inputs' ranks. `main` then runs the kernels. Neither raises: each
-leaves a number in `Slot.FAULT`. `plan` is always in the library. So is the graph executor's
-`main`, while the VM's is a function of the Relax executable in `Program.bytecode`.
+All are dense, and only the inputs need shapes. `plan` reads the inputs, checks the guards and fills
+the table, an int64 vector laid out as `Slot` says. The caller must have checked the inputs' ranks.
+`main` then runs the kernels. Neither raises: each leaves a number in `Slot.FAULT`. `plan` is always
+in the image. So is the graph executor's `main`, while the VM's is in `Program.bytecode`.
 """
 
 from dataclasses import dataclass
@@ -16,8 +16,21 @@ from enum import IntEnum
 
 from tvm_ep.runtime.recipe import Recipe
 
+ABI = 1
+"""Stored code runs wherever this is the same. It covers the convention above, what `wire` encodes,
+and the imports. native/stored.h repeats it, and the next two."""
+
+MOST_VARIANTS = 64
+"""That a partition keeps loaded. The one that ran longest ago makes room for another."""
+
 ALIGNMENT = 64
 """Of the arena and of packed weights, in bytes. It is for speed: no kernel relies on it."""
+
+FIRST_INPUT = 2
+"""Among an entry's arguments."""
+
+VM_BUILTINS = ("tvm_ep_call", "tvm_ep_test")
+"""The functions of the image that the bytecode calls."""
 
 
 class Slot(IntEnum):
@@ -47,11 +60,6 @@ class Fault:
 
     message: str
     is_guard: bool = False
-
-    def describe(self, value: int) -> str:
-        """The node's name comes first, and is only data."""
-        node, colon, complaint = self.message.rpartition(": ")
-        return node + colon + complaint.replace("{value}", str(value))
 
 
 @dataclass(frozen=True)
@@ -85,10 +93,11 @@ class Entry:
 
 @dataclass(frozen=True)
 class Program:
-    """A shared library and the entries in it, one for each partition that was compiled."""
+    """An image of machine code and the entries in it, one for each partition that was compiled."""
 
-    library: bytes
-    bytecode: bytes  # a Relax VM executable that imports the library; empty for the graph executor
+    image: bytes
+    exports: tuple[tuple[str, int], ...]  # its functions, and their offsets in its code
+    bytecode: bytes  # a Relax VM executable that calls the image; empty for the graph executor
     architecture: str
     cpu_features: tuple[str, ...]  # what the code needs, in the names of `runtime.cpu`
     entries: tuple[Entry, ...]

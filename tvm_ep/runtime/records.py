@@ -19,7 +19,11 @@ def save(value: Any, archive: ArchiveWriter) -> str:
 
 
 def load(kind: type[T], archive: Archive, name: str) -> T:
-    return _decoder(kind)(archive.record(name), archive)  # type: ignore[arg-type]
+    return decode(kind, archive, archive.record(name))
+
+
+def decode(kind: type[T], archive: Archive, fields: Any) -> T:
+    return _decoder(kind)(fields, archive)  # type: ignore[arg-type]
 
 
 def _encode(value: Any, archive: ArchiveWriter) -> Any:

@@ -1,20 +1,16 @@
 """What the generated code needs from outside, and the CPUs that it can be generated for."""
 
-import struct
-import subprocess
-
 import numpy as np
 import pytest
 
 from tests.compiler.fuzz.trial import TARGETS
+from tests.provider.models import run_python
 from tests.support import check, parse, random, tvm_session
 from tvm_ep.compiler.pipeline import PartitionSource, compile_program
-from tvm_ep.compiler.program import objects
 from tvm_ep.compiler.settings import Settings
-from tvm_ep.errors import CompileError
-from tvm_ep.runtime import cpu
+from tvm_ep.runtime import c_library
 
-_ELF_AARCH64 = 183
+_AARCH64_RETURN = bytes.fromhex("c0035fd6")
 
 
 def every_kernel():
@@ -56,48 +52,35 @@ def test_every_kernel_runs_for_each_target_that_this_cpu_has(target):
     check(*every_kernel(), target=target)
 
 
-def test_no_kernel_allocates(executor, tmp_path):
-    program = compile_program([PartitionSource(every_kernel()[0])], Settings(executor=executor))
-    (library := tmp_path / "program.so").write_bytes(program.library)
-    listing = subprocess.check_output(["nm", "-D", library], text=True)
-    symbols = [line.split()[-2:] for line in listing.splitlines()]
-    assert any(name.endswith("_plan") for _, name in symbols)
-    # TVM reaches its own allocator through a pointer that the library defines.
-    assert not [name for _, name in symbols if "alloc" in name.lower()]
-    imported = {name.partition("@")[0] for kind, name in symbols if kind == "U"}
-    assert imported <= {"memcpy", "memmove", "memset"}
+def test_no_kernel_allocates_or_calls_a_slow_library_function(executor, monkeypatch):
+    asked = []
+    monkeypatch.setattr(c_library, "find_import", lambda name: asked.append(name.decode()) or 1)
+    compile_program([PartitionSource(every_kernel()[0])], Settings(executor=executor))
+    assert "parallel_launch" in asked
+    assert set(asked) <= {"parallel_launch", "stop_requested", "memcpy", "memmove", "memset"}
 
 
-def test_every_kernel_compiles_for_aarch64(monkeypatch):
-    """Up to the object files, since linking them takes a cross toolchain."""
-    machines = []
-
-    def link(paths, library, target):
-        machines.extend(struct.unpack_from("<H", path.read_bytes(), 18)[0] for path in paths)
-        return b""
-
-    monkeypatch.setattr(objects, "linker", lambda target: [])
-    monkeypatch.setattr(objects, "_link", link)
+def test_every_kernel_compiles_and_links_for_aarch64_with_no_toolchain(monkeypatch):
+    monkeypatch.setenv("PATH", "")
     target = "llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-n1"
     program = compile_program([PartitionSource(every_kernel()[0])], Settings(target=target))
     assert program.architecture == "aarch64"
-    assert set(machines) == {_ELF_AARCH64}
-    assert len(machines) > len({call.symbol for call in program.entries[0].calls})
+    assert program.image.count(_AARCH64_RETURN) >= len({c.symbol for c in program.entries[0].calls})
 
 
-RELU = "g (float[n] x) => (float[n] y) { y = Relu(x) }"
-
-
-def test_a_missing_toolchain_is_an_error_with_its_remedy(monkeypatch, empty_cache_dir):
-    monkeypatch.setenv("CC", "no-such-compiler")
-    with pytest.raises(Exception, match=r"no C toolchain.*no-such-compiler.*Install gcc"):
-        tvm_session(parse(RELU), fallback=True)
-
-
-def test_a_toolchain_that_fails_is_named(monkeypatch):
-    monkeypatch.setenv("CC", "false")
-    with pytest.raises(CompileError, match=r"toolchain \(false\) could not link"):
-        compile_program([PartitionSource(parse(RELU))], Settings())
+def test_a_limit_on_the_size_of_files_is_an_error_and_not_the_end_of_the_process(empty_cache_dir):
+    script = """
+        import resource
+        from tests.provider.models import dense, rows
+        from tests.support import check
+        for limit in (1024, 1 << 20):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+            try:
+                print(check(dense(), rows(), executor="vm").report().compiles)
+            except Exception as error:
+                print("ulimit -f" in str(error))
+    """
+    assert run_python(script).split() == ["True", "1"]
 
 
 @pytest.mark.skipif("haswell" not in TARGETS, reason="needs AVX2")
@@ -108,7 +91,6 @@ def test_denormal_weights_are_flushed_for_intel_and_the_callers_mode_stays():
     assert np.float32(1e-30) * np.float32(1e-10) > 0
 
 
-@pytest.mark.skipif(cpu.host().architecture != "x86_64", reason="links for x86")
 @pytest.mark.parametrize("target", ["skylake-avx512", "znver4", "alderlake"])
 def test_every_kernel_compiles_for_cpus_that_this_one_may_not_be(target):
     program = compile_program([PartitionSource(every_kernel()[0])], Settings(target=target))

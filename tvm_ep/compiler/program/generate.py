@@ -10,7 +10,7 @@ from tvm_ep.compiler.program.launch import emit_launcher
 from tvm_ep.compiler.program.objects import building_library
 from tvm_ep.compiler.program.plan import emit_plan
 from tvm_ep.compiler.settings import Settings
-from tvm_ep.runtime.program import Entry, Port, Program
+from tvm_ep.runtime.program import VM_BUILTINS, Entry, Port, Program
 
 
 def generate(
@@ -29,9 +29,11 @@ def generate(
             [*emit_launcher(list(library.kernels), target, settings.profile), *builtins]
         )
         bytecode = virtual_machine.compile_bytecode(frames) if on_vm else b""
-        code = library.link(progress)
+        image, offsets = library.link(progress)
     entries = tuple(_entry(symbol, frame) for symbol, frame in frames.items())
-    return Program(code, bytecode, target.architecture, tuple(sorted(target.features)), entries)
+    exports = tuple(item for item in offsets.items() if item[0].startswith((*frames, *VM_BUILTINS)))
+    features = tuple(sorted(target.features))
+    return Program(image, exports, bytecode, target.architecture, features, entries)
 
 
 def _entry(symbol: str, frame: Frame) -> Entry:

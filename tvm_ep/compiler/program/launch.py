@@ -23,6 +23,8 @@ def launch(
 def emit_launcher(kernels: Sequence[str], target: Target, profile: bool) -> list[Any]:
     code = CodeWriter(4, target)
     kernel, arguments, tasks, timing = code.arguments
+    with code.function.when(operations.extern("stop_requested", "int32") != 0):
+        code.function.leave()
     started = _clock(code) if profile else 0
     with code.when(below(tasks, 2)):
         code.call_symbol(_TASK, kernel, arguments, 0, 1)

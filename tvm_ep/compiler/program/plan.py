@@ -9,16 +9,16 @@ from tvm_ep.compiler.ir.assumptions import Guard
 from tvm_ep.compiler.ir.expr import TRUE, Expr, Pointer, below, const, guarded, lift
 from tvm_ep.compiler.ir.graph import MOST_ELEMENTS, Graph
 from tvm_ep.compiler.ir.sizes import Size, Symbol, maximum, minimum, round_up, total
+from tvm_ep.compiler.program.entry_functions import EntryWriter
 from tvm_ep.compiler.program.frame import TASKS, Frame
-from tvm_ep.compiler.program.packed import PackedWriter
-from tvm_ep.runtime.program import ALIGNMENT, Fault, Slot
+from tvm_ep.runtime.program import ALIGNMENT, FIRST_INPUT, Fault, Slot
 
 _UNOBTAINABLE = 1 << 62  # bytes: where the arena stops growing, short of overflow
 
 
 def emit_plan(frame: Frame, symbol: str, target: Target) -> Any:
     """Appends the faults that it can report to the graph's."""
-    graph, code = frame.graph, PackedWriter(target)
+    graph, code = frame.graph, EntryWriter(target)
     table = code.data(0)
     code.bind(TASKS, table[Slot.TASKS])
 
@@ -39,20 +39,20 @@ def emit_plan(frame: Frame, symbol: str, target: Target) -> Any:
     code.store(table[Slot.FAULT], lift(0))
     for slot, size in enumerate(frame.table[Slot.OUTPUT_DIMS :], Slot.OUTPUT_DIMS):
         code.store(table[slot], lift(size))
-    return code.export(f"{symbol}_plan")
+    return code.finish(f"{symbol}_plan")
 
 
 def _fails(guard: Guard) -> Expr:
     return ~lift(guard.size).equals(0) if guard.exact else below(guard.size, 0)
 
 
-def _read_inputs(code: PackedWriter, graph: Graph) -> list[Expr]:
+def _read_inputs(code: EntryWriter, graph: Graph) -> list[Expr]:
     """Binds each symbol where it first stands. Returns the ways in which the rest can differ."""
     expected: list[tuple[Size, Expr]] = []
-    for number, tensor in enumerate(graph.inputs, 1):
+    for number, tensor in enumerate(graph.inputs, FIRST_INPUT):
         shape = code.shape(number)
         expected += [(size, shape[axis]) for axis, size in enumerate(tensor.shape)]
-    for number, tensor in enumerate(graph.inputs, 1):
+    for number, tensor in enumerate(graph.inputs, FIRST_INPUT):
         if tensor.content is not None:
             data, shape = code.data(number, tensor.dtype), code.shape(number)
             # The values are read before the shape is known to be the expected one.
@@ -81,7 +81,7 @@ def _overflows(graph: Graph) -> Iterator[tuple[Expr, tuple[str, ...]]]:
             yield functools.reduce(Expr.__mul__, sizes) > const(MOST_ELEMENTS, "float64"), nodes
 
 
-def _place_slots(code: PackedWriter, frame: Frame, table: Pointer) -> None:
+def _place_slots(code: EntryWriter, frame: Frame, table: Pointer) -> None:
     used: Size = 0
     layer_scope: Size = 0
     for slot, offset in zip(frame.arena, frame.offsets, strict=True):

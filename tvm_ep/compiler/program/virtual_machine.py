@@ -5,9 +5,7 @@ planned, and dead-code elimination would drop a call that only writes an output.
 """
 
 import itertools
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import tvm
@@ -17,60 +15,77 @@ from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.dump import dump
 from tvm_ep.compiler.ir.expr import Pointer, lift
 from tvm_ep.compiler.ir.sizes import Size
+from tvm_ep.compiler.program import memory_file
+from tvm_ep.compiler.program.entry_functions import EntryWriter
 from tvm_ep.compiler.program.frame import Argument, Frame, Launch
 from tvm_ep.compiler.program.launch import launch
-from tvm_ep.compiler.program.packed import PackedWriter
+from tvm_ep.runtime.lock import forks_held_off
+from tvm_ep.runtime.program import VM_BUILTINS
 
-_CALL, _TEST = "tvm_ep_call", "tvm_ep_test"
-_LEADING = 5  # arguments of a call, before its pairs of a tensor (or 0) and a slot
+_CALL, _TEST = VM_BUILTINS
+_LEADING = 5  # arguments of a call, before its pairs of a parameter (or -1) and a slot
+_BOOL_TAG = 2
+
+
+class _BuiltinWriter(EntryWriter):
+    """A function in tvm-ffi's convention. It takes the entry's arguments, and then integers."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target, 4)
+        _, self._packed, count, self.result = self.arguments
+        self.count = self.integer(lift(count).astype("int32"))
+        self.tensors = self.given(0)
+
+    def given(self, number: Size) -> Size:
+        return self.integer(Pointer(self._packed, "int64")[2 * number + 1])  # after its type's tag
+
+    def resolve(self, position: Size) -> Size:
+        value = self.variable(self.data(0)[self.given(position + 1)])
+        with self.when(Pointer(self._packed, "int64")[2 * position + 1] >= 0):
+            self.assign(value, value + self.data(self.given(position)).address)
+        return self.integer(value)
 
 
 def emit_builtins(target: Target) -> list[Any]:
-    """The library's side of the two calls that the bytecode makes."""
-    call = PackedWriter(target)
+    """The image's side of the two calls that the bytecode makes."""
+    call = _BuiltinWriter(target)
     table = call.data(0)
-    kernel, tasks_slot, profile_slot, arguments_slot = map(call.argument, range(1, _LEADING))
+    kernel, tasks_slot, profile_slot, arguments_slot = map(call.given, range(1, _LEADING))
     gathered = table + arguments_slot
-    with call.loop((call.count() - _LEADING) // 2) as number:
-        call.store(gathered[number], lift(_resolve(call, table, _LEADING + 2 * number)))
+    with call.loop((call.count - _LEADING) // 2) as number:
+        call.store(gathered[number], lift(call.resolve(_LEADING + 2 * number)))
     launch(call, kernel, gathered, call.integer(table[tasks_slot]), table + profile_slot)
 
-    test = PackedWriter(target)
-    test.give(Pointer(_resolve(test, test.data(0), 1), "bool")[0])
-    return [call.export(_CALL), test.export(_TEST)]
+    test = _BuiltinWriter(target)
+    truth, result = Pointer(test.resolve(1), "bool")[0], Pointer(test.result, "int64")
+    test.store(result[0], lift(_BOOL_TAG))
+    test.store(result[1], truth.astype("int64"))
+    return [call.finish(_CALL), test.finish(_TEST)]
 
 
-def _resolve(code: PackedWriter, table: Pointer, position: Size) -> Size:
-    value = code.variable(table[code.argument(position + 1)])
-    with code.when(code.is_tensor(position)):
-        code.assign(value, value + code.data(position).address)
-    return code.integer(value)
-
-
+@forks_held_off()
 def compile_bytecode(frames: Mapping[str, Frame]) -> bytes:
     functions = {f"{symbol}_main": _function(f"{symbol}_main", frames[symbol]) for symbol in frames}
     module = tvm.IRModule(functions)
     dump("program.relax", module)
     builder = relax.ExecBuilder()
     tvm.get_global_func("relax.VMCodeGen")(builder, module)
-    with tempfile.TemporaryDirectory(prefix="tvm_ep_") as folder:
-        builder.get().mod.write_to_file(path := f"{folder}/bytecode")
-        return Path(path).read_bytes()
+    executable = builder.get().mod
+    # No byte of it takes less than an eighth of a character to print.
+    return memory_file.saved(executable, "bytecode", lambda: 8 * len(executable["as_text"]()))
 
 
 def _function(name: str, frame: Frame) -> relax.Function:
-    tensors = [relax.Var(f"tensor{i}", relax.TensorType()) for i in range(frame.parameter_count)]
+    tensors = relax.Var("tensors", relax.AnyType())
 
     def operands(*values: int | Argument) -> list[Any]:
-        result = [tensors[0]]
+        numbers = []
         for value in values:
             if isinstance(value, Argument):
-                base = value.parameter
-                result.append(tirx.IntImm("int64", 0) if base is None else tensors[base])
-            result.append(
-                tirx.IntImm("int64", value.slot if isinstance(value, Argument) else value)
-            )
-        return result
+                numbers += [-1 if value.parameter is None else value.parameter, value.slot]
+            else:
+                numbers.append(value)
+        return [tensors, *(tirx.IntImm("int64", number) for number in numbers)]
 
     def sequence(steps: Sequence[Launch], depth: int) -> relax.SeqExpr:
         bindings: list[relax.VarBinding] = []
@@ -92,5 +107,7 @@ def _function(name: str, frame: Frame) -> relax.Function:
                 bind(relax.Call(relax.ExternFunc(_CALL), arguments))
         return relax.SeqExpr([relax.BindingBlock(bindings)], tirx.IntImm("int64", 0))
 
-    function = relax.Function(tensors, sequence(frame.launches, 0), relax.AnyType(), is_pure=False)
+    function = relax.Function(
+        [tensors], sequence(frame.launches, 0), relax.AnyType(), is_pure=False
+    )
     return function.with_attr("global_symbol", name)

@@ -3,9 +3,10 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "shim.h"
+#include "plugin.h"
 
 enum { PAGE = 4096, HUGE_PAGE = 2 << 20 };
+enum { ALWAYS_KEPT = 8 << 20 }; /* bytes; malloc too keeps some, or small runs would fault pages in */
 
 static Arena *take_idle(ArenaPool *pool) {
   for (Arena *arena = *pool; arena; arena = arena->next)
@@ -41,6 +42,17 @@ Arena *arena_acquire(ArenaPool *pool, size_t bytes) {
 
 void arena_release(Arena *arena) {
   atomic_store_explicit(&arena->busy, false, memory_order_release);
+}
+
+void arena_shrink(ArenaPool *pool) {
+  for (Arena *arena = *pool; arena; arena = arena->next) {
+    if (atomic_exchange(&arena->busy, true)) continue;
+    if (arena->data && arena->capacity > ALWAYS_KEPT) {
+      munmap(arena->data, arena->capacity);
+      arena->data = NULL;
+    }
+    arena_release(arena);
+  }
 }
 
 void arena_free_all(ArenaPool *pool) {
