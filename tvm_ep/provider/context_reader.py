@@ -110,7 +110,7 @@ class ContextReader:
         origin = shim.origin(node).contents
         if (identity := f"memory at {origin.archive}") not in self._side_files:
             memory = (ctypes.c_uint8 * origin.archive_size).from_address(origin.archive)
-            memory.owner = owner  # type: ignore[attr-defined]  # for as long as a view lives
+            memory.owner = owner  # for as long as a view lives
             archive = Archive(memoryview(memory).cast("B"))
             self._side_files[identity] = _Payload("the context model", archive, identity)
         loaded = self._find(origin.record.decode(), [self._side_files[identity]])

@@ -12,7 +12,7 @@ _KINDS = {
     machine: {number: name.removeprefix(prefix) for name, number in names.items()}
     for machine, prefix, names in (
         ("EM_X86_64", "R_X86_64_", ENUM_RELOC_TYPE_x64),
-        ("EM_AARCH64", "R_AARCH64_", ENUM_RELOC_TYPE_AARCH64 | {"LDST128_ABS_LO12_NC": 299}),
+        ("EM_AARCH64", "R_AARCH64_", {**ENUM_RELOC_TYPE_AARCH64, "LDST128_ABS_LO12_NC": 299}),
     )
 }
 
