@@ -8,7 +8,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Knobs, describe
-from tvm_ep.compiler.cpu.attention_masks import UNDERFLOW, hidden_tail, may_hide_keys
+from tvm_ep.compiler.cpu.attention_masks import (
+    UNDERFLOW,
+    hidden_tail,
+    largest_magnitude,
+    may_hide_keys,
+)
 from tvm_ep.compiler.cpu.attention_products import Matrix, Panels, Rows, multiply_unpacked
 from tvm_ep.compiler.cpu.kernel import TiledKernel
 from tvm_ep.compiler.cpu.microkernel import Tile, point_at_rows
@@ -116,7 +121,7 @@ class _HeadWriter:
         packed = length * minimum(maximum(step.query.extent - few, 0), 1)
         self.key_panels = Panels.declare(code, step.key_tile, step.depth.extent, packed)
         self.value_panels = Panels.declare(code, step.value_tile, packed, step.feature.extent)
-        self.first_packed: Size = 0
+        self.packed_keys: tuple[Size, Size] = 0, 0  # the first, and their number
         # With a little more, so that the rows do not share cache sets.
         self.pitch = round_up(length, step.key_tile.width) + code.wide + code.lanes
         self.features = round_up(step.feature.extent, step.value_tile.width)
@@ -125,7 +130,7 @@ class _HeadWriter:
         self.peaks, self.scales = code.scratch(self.dtype, block), code.scratch(self.dtype, block)
         self.query_rows, self.score_rows = (code.scratch("int64", block) for _ in range(2))
         self.finds_mask = self.is_packed is not FALSE and may_hide_keys(step)
-        self.largest_key = code.variable(const(math.inf, self.dtype))
+        self.largest_key = code.variable(const(-1, self.dtype))  # until it is needed
 
     def _block(self, first_query: Size, most_rows: Size) -> _Block:
         code, step = self.code, self.step
@@ -152,16 +157,10 @@ class _HeadWriter:
         if self.is_packed is FALSE:
             return
         whole = self._block(first_query, most_rows)
-        self.first_packed = whole.first_key
+        self.packed_keys = whole.first_key, whole.keys
         with code.when(self.is_packed):
             self.key_panels.pack(code, self.keys.part(step.key, whole.first_key, whole.keys))
             self.value_panels.pack(code, self.values.part(step.key, whole.first_key, whole.keys))
-            if self.finds_mask:
-                key = self.key_panels.largest(code, step.depth.extent, whole.keys)
-                value = self.value_panels.largest(code, whole.keys, step.feature.extent)
-                code.assign(
-                    self.largest_key, key + value * 0
-                )  # a weight of 0 still passes a NaN on
 
     def attend(self, first_query: Size) -> None:
         code, step = self.code, self.step
@@ -186,7 +185,7 @@ class _HeadWriter:
     def _multiply(self, rows: Rows, matrix: Matrix, panels: Panels, block: _Block) -> None:
         code, key = self.code, self.step.key
         if self.is_packed is not FALSE:
-            keys = block.first_key - self.first_packed, block.keys
+            keys = block.first_key - self.packed_keys[0], block.keys
             ranges = (keys if a is key else (0, a.extent) for a in (matrix.step, matrix.column))
             with code.when(self.is_packed):
                 panels.multiply(code, rows, *ranges)
@@ -228,15 +227,11 @@ class _HeadWriter:
 
     def _score_unmasked(self, block: _Block) -> _Block:
         """As `_score`, but only up to the last key that matters. Returns that smaller block."""
-        code, step = self.code, self.step
-
-        def magnitude(i: Size, k: Size) -> Expr:
-            at = {step.query: block.first_query + i, step.depth: k}
-            return abs(substitute(step.queries.element, at))
-
-        largest_query = reduce("max", [block.rows, step.depth.extent], magnitude)
-        terms = lift(step.depth.extent + 1, self.dtype)  # one more covers the rounding
-        bound = code.variable(largest_query * self.largest_key * terms)
+        code = self.code
+        bound = code.variable(const(math.inf, self.dtype))
+        corner = self._score_of(block, const(0, self.dtype), block.rows - 1, block.keys - 1)
+        with code.when(guarded(self.is_packed & below(0, block.keys), corner < UNDERFLOW, FALSE)):
+            code.assign(bound, self._bound_on_products(block))
         keys, hidden = hidden_tail(
             code, lambda *args: self._score_of(block, *args), bound, block.rows, block.keys
         )
@@ -248,6 +243,22 @@ class _HeadWriter:
             code.assign(is_pending, (keys < block.keys) & ~(hidden - lowest < UNDERFLOW))
             code.assign(keys, where(is_pending, block.keys, keys))
         return dataclasses.replace(block, keys=code.integer(keys))
+
+    def _bound_on_products(self, block: _Block) -> Expr:
+        """Or NaN if a value is not finite, since even a weight of 0 passes that on."""
+        code, step = self.code, self.step
+        with code.when(self.largest_key < 0):
+            key, value = (
+                largest_magnitude(code, matrix.part(step.key, *self.packed_keys))
+                for matrix in (self.keys, self.values)
+            )
+            code.assign(self.largest_key, key + value * 0)
+        queries = Matrix(step.queries.element, step.depth, step.query)
+        largest_query = largest_magnitude(
+            code, queries.part(step.query, block.first_query, block.rows)
+        )
+        terms = lift(step.depth.extent + 1, self.dtype)  # one more covers the rounding
+        return largest_query * self.largest_key * terms
 
     def _weigh(self, block: _Block, i: Size) -> Expr:
         """Turns a row of scores into weights. Returns the factor that they still lack."""

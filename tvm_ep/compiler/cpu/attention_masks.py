@@ -10,10 +10,11 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from tvm_ep.compiler.cpu.attention_products import Matrix
 from tvm_ep.compiler.ir.attention import Attention
 from tvm_ep.compiler.ir.expr import Expr, accumulator, const, larger, lift, where
 from tvm_ep.compiler.ir.sizes import Size
-from tvm_ep.compiler.ir.term import walk
+from tvm_ep.compiler.ir.term import substitute, walk
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
@@ -49,6 +50,20 @@ def _keeps_zero(value: Expr, raw: Expr) -> bool:
     if value.op == "select":
         return all(_keeps_zero(side, raw) for side in value.args[1:])
     return value is raw or value is const(0, raw.dtype)
+
+
+def largest_magnitude(code: CodeWriter, matrix: Matrix) -> Expr:
+    """Or NaN, if it has one. The bits of magnitudes are in the order of their values."""
+    dtype = "float64" if matrix.element.dtype == "float64" else "float32"
+    bits = dtype.replace("float", "int")
+    outer, inner = (matrix.step, matrix.column)[:: -1 if matrix.is_transposed else 1]
+    lane = code.lane(inner.extent, 2 * code.lanes)
+    largest = code.variable(const(0, bits), lane)
+    with code.loop(outer.extent) as i:
+        for j in code.masked_vectors(inner.extent, lane):
+            element = substitute(matrix.element, {outer: i, inner: j}).astype(dtype)
+            code.assign(largest, larger(largest, abs(element).reinterpret(bits)))
+    return code.across("max", largest).reinterpret(dtype)
 
 
 def hidden_tail(

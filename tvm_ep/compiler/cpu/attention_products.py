@@ -11,7 +11,7 @@ import numpy as np
 from tvm_ep.compiler.cpu.microkernel import Tile
 from tvm_ep.compiler.cpu.transposing import can_transpose, transpose_strip
 from tvm_ep.compiler.ir.axes import is_dense_along, reads
-from tvm_ep.compiler.ir.expr import Expr, Pointer, address_of, below, const, fma, guarded, reduce
+from tvm_ep.compiler.ir.expr import Expr, Pointer, address_of, below, const, fma, guarded
 from tvm_ep.compiler.ir.sizes import Axis, Size, axes_of, ceildiv, minimum, round_up
 from tvm_ep.compiler.ir.term import substitute
 
@@ -114,11 +114,6 @@ class Panels:
             tile.multiply(
                 code, rows.table, rows.count, steps[1], start, sums, sums_stride=rows.pitch
             )
-
-    def largest(self, code: CodeWriter, steps: Size, columns: Size) -> Expr:
-        """The largest magnitude that was packed, or NaN if there was one."""
-        extents = ceildiv(columns, self.tile.width), steps * self.tile.width
-        return code.variable(reduce("max", extents, lambda panel, i: abs(self._at(panel, 0)[i])))
 
 
 def multiply_unpacked(code: CodeWriter, rows: Rows, matrix: Matrix, group: int) -> None:
