@@ -30,24 +30,22 @@ def as_lines(matrices: Tensor, arithmetic: Arithmetic, taps: Size = 1) -> Tensor
 
 
 def blocks_as_lines(weights: Quantised, arithmetic: Arithmetic) -> Tensor:
-    """Of a [depth, column] matrix of unsigned codes."""
-    depth, columns = weights.codes.shape
-    steps, per_step = arithmetic.steps(depth), arithmetic.step_lines - arithmetic.header_lines
-    codes = pad_end(move_axis(weights.codes, 0, 1), (columns, steps * arithmetic.block))
-    shape = columns, steps, per_step
+    """Of [..., depth, column] matrices of unsigned codes."""
+    *batch, depth, columns = weights.codes.shape
+    steps = arithmetic.steps(depth)
+    blocks = (*batch, columns, steps)
+    codes = pad_end(move_axis(weights.codes, -2, -1), (*batch, columns, steps * arithmetic.block))
+    shape = (*blocks, arithmetic.step_lines - arithmetic.header_lines)
     if packed := codes.source("unpack"):
         words = made_at_load("bits", shape, "int32", packed)
     else:
         words = made_at_load("pack", shape, "int32", codes, argument=[weights.bits])
-    headers = []
-    for each in (weights.scale, weights.zero)[: arithmetic.header_lines]:
-        by_column = move_axis(cast(each, "float32"), 0, 1)
-        headers.append(
-            made_at_load("bits", (columns, steps, 1), "int32", _spread(by_column, columns, steps))
-        )
-    joined = made_at_load("join", (columns, steps, arithmetic.step_lines), "int32", *headers, words)
-    return move_axis(reshape(joined, (columns, steps * arithmetic.step_lines)), 0, 1)
 
+    def header(values: Tensor) -> Tensor:
+        by_column = move_axis(cast(values, "float32"), -2, -1)
+        spread = made_at_load("broadcast", blocks, "float32", by_column)
+        return made_at_load("bits", (*blocks, 1), "int32", spread)
 
-def _spread(values: Tensor, columns: Size, steps: Size) -> Tensor:
-    return made_at_load("broadcast", (columns, steps), values.dtype, values)
+    headers = map(header, (weights.scale, weights.zero)[: arithmetic.header_lines])
+    joined = made_at_load("join", (*blocks, arithmetic.step_lines), "int32", *headers, words)
+    return move_axis(reshape(joined, (*batch, columns, steps * arithmetic.step_lines)), -2, -1)

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Knobs, describe
+from tvm_ep.compiler.cpu import dots, precision
 from tvm_ep.compiler.cpu.arithmetic import Arithmetic
 from tvm_ep.compiler.cpu.kernel import TiledKernel
 from tvm_ep.compiler.cpu.microkernel import Span, Tile, point_at_rows
-from tvm_ep.compiler.cpu.packing import as_lines
+from tvm_ep.compiler.cpu.packing import as_lines, blocks_as_lines
+from tvm_ep.compiler.cpu.rounding import round_row
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.expr import Expr, Pointer, address_of, const, fill, lift, where
-from tvm_ep.compiler.ir.graph import current
+from tvm_ep.compiler.ir.quantised import Quantised, known_value
 from tvm_ep.compiler.ir.recurrence import Recurrence, Stage
 from tvm_ep.compiler.ir.sizes import Size, ceildiv, round_up
 from tvm_ep.compiler.ir.term import substitute
@@ -38,17 +40,20 @@ class TimeLoop(Recurrence, TiledKernel):
 
     def scheduled(self, target: Target, knobs: Knobs) -> TimeLoop:
         matrices = [stage.weights.element.args[0] for stage in self.stages]
-        stored = current().stored_as(matrices[0])
-        columns = matrices[0].shape[-1]
-        tile = Tile.choose(
-            target, Arithmetic.plain(self.value.dtype, stored), columns, knobs.get("vectors")
-        )
+        units, columns = matrices[0].shape[-2:]
+        if codes := self.stages[0].codes:
+            way = _for_codes(target, codes)
+            lines = [blocks_as_lines(codes, way)]
+        else:
+            found = precision.candidates(target, matrices[0], units)
+            way = precision.choose(target, found, units, columns, knobs)
+            lines = [as_lines(matrix, way) for matrix in matrices]
+        tile = Tile.choose(target, way, columns, knobs.get("vectors"))
         stages = tuple(
             dataclasses.replace(
-                stage,
-                weights=Row(tile.pack(as_lines(matrix, tile.arithmetic))[self.direction, 0, 0, 0]),
+                stage, weights=Row(tile.pack(each)[self.direction, 0, 0, 0]), codes=None
             )
-            for stage, matrix in zip(self.stages, matrices, strict=True)
+            for stage, each in zip(self.stages, lines, strict=True)
         )
         return dataclasses.replace(self, stages=stages, tile=tile)
 
@@ -59,11 +64,16 @@ class TimeLoop(Recurrence, TiledKernel):
         gates = code.scratch(dtype, batch * pitch)
         states = [code.scratch(dtype, batch * units) for _ in self.initial]
         tables = {stage.source: code.scratch("int64", batch) for stage in self.stages}
+        way = self.tile.arithmetic
         for source, table in tables.items():
-            point_at_rows(code, table, states[source], units, batch)
-        with code.shared([self.direction.extent], batch) as ((direction,), first, rows):
+            rows, length = states[source], units
+            if way.row_values:
+                length = way.steps(units) * way.row_step_bytes
+                rows = code.scratch("uint8", batch * length)
+            point_at_rows(code, table, rows, length, batch)
+        with code.shared([self.direction.extent], batch) as ((direction,), first, count):
             own = substitute(self, {self.direction: direction})
-            run = _Run(code, own, first, rows, states, gates, pitch)
+            run = _Run(code, own, first, count, states, gates, pitch)
             run.start()
             with code.loop(self.time.extent) as step:
                 time = code.index(step + own.is_reversed * (self.time.extent - 1 - 2 * step))
@@ -71,6 +81,13 @@ class TimeLoop(Recurrence, TiledKernel):
                     run.multiply(stage, tables[stage.source], step)
                     run.update(stage, time, is_last=stage is own.stages[-1])
             run.finish()
+
+
+def _for_codes(target: Target, weights: Quantised) -> Arithmetic:
+    """A whole state is one block, whose codes less their zero point need 9 bits."""
+    block, zero = -(-weights.codes.static_shape[-2] // 16) * 16, known_value(weights.zero)
+    dot = dots.for_integers(target, range(-255, 256), range(256))
+    return Arithmetic(dot, "uint8", block, None if zero is None else int(zero), row_values="uint8")
 
 
 @dataclass(frozen=True)
@@ -103,7 +120,13 @@ class _Run:
     def multiply(self, stage: Stage, table: Pointer, step: Size) -> None:
         code, tile, units = self.code, self.kernel.tile, self.kernel.unit.extent
         assert tile is not None
-        panels, panel_bytes = ceildiv(stage.gates * units, tile.width), units * tile.step_bytes
+        steps = tile.arithmetic.steps(units)
+        panels, panel_bytes = ceildiv(stage.gates * units, tile.width), steps * tile.step_bytes
+        if tile.arithmetic.row_values:
+            assert isinstance(units, int)
+            with code.loop(self.rows) as row:
+                state = address_of(self._state(stage.source, row, 0))
+                round_row(code, tile.arithmetic, state, units, code.integer(table[row]))
         with code.loop(panels) as number:
             # Back and forth, so that weights which overflow the cache still mostly hit it.
             forwards = 1 - 2 * (step % 2)
@@ -115,7 +138,7 @@ class _Run:
                 code,
                 table,
                 self.rows,
-                units,
+                steps,
                 start,
                 sums,
                 sums_stride=self.pitch,

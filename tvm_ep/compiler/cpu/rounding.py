@@ -7,6 +7,7 @@ square root of 2**31, as is that of a block of weights, so that no sum of their 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -21,11 +22,14 @@ from tvm_ep.compiler.ir.expr import (
     address_of,
     apply,
     below,
+    clamp,
     const,
     fma,
     guarded,
     larger,
     lift,
+    reduce,
+    smaller,
     where,
 )
 from tvm_ep.compiler.ir.graph import Tensor, current
@@ -126,8 +130,8 @@ class _RoundRow:
             halves = Pointer(destination, "uint16")
             for k in code.vectors(self.depth):
                 code.store(halves[k], bfloat16_bits(row[k]))
-            for k in range(self.depth, round_up(self.depth, way.step_depth)):  # type: ignore[arg-type]
-                code.store(halves[k], const(0, "uint16"))
+            if self.depth % 2:
+                code.store(halves[self.depth], const(0, "uint16"))
             return
         whole, rest = divmod(self.depth, way.block)
         copy = code.on_stack("float32", way.block)
@@ -139,10 +143,10 @@ class _RoundRow:
                         code.store(copy[k], guarded(below(k, rest), row[whole * way.block + k], 0))
                     code.assign(start, lift(copy.address))
             block = destination + step * way.row_step_bytes
-            if way.row_values == "int8":
-                self._to_bytes(code, Pointer(code.integer(start), "float32"), block)
-            else:
+            if way.row_values == "int16":
                 self._to_halves(code, start, copy, block)
+            else:
+                self._to_bytes(code, Pointer(code.integer(start), "float32"), block)
 
     def _measure(self, code: CodeWriter, block: Pointer) -> tuple[Expr, Expr]:
         """Its largest magnitude, among which NaN counts, and its length."""
@@ -156,11 +160,27 @@ class _RoundRow:
         largest = code.across("max", bits).reinterpret("float32")
         return largest, apply("sqrt", code.across("add", squares))
 
+    def _by_magnitude(
+        self, code: CodeWriter, block: Pointer
+    ) -> tuple[Expr, Callable[[Expr], Expr]]:
+        """The scale, and what counts an element in steps of it."""
+        largest = code.variable(self._measure(code, block)[0])
+        factor = code.variable(where(127.0 / largest < math.inf, 127.0 / largest, 0.0))
+        return largest / 127.0, lambda x: x * factor
+
+    def _by_range(self, code: CodeWriter, block: Pointer) -> tuple[Expr, Callable[[Expr], Expr]]:
+        """As DynamicQuantizeLinear does, less the zero point."""
+        count = [self.arithmetic.block]
+        low = code.variable(smaller(reduce("min", count, lambda k: block[k]), 0))
+        high = code.variable(larger(reduce("max", count, lambda k: block[k]), 0))
+        scale = code.variable(where(high.equals(low), 1, (high - low) / 255.0))
+        zero = code.variable(apply("round", -low / scale))
+        return scale, lambda x: clamp(x / scale, -zero, 255.0 - zero)
+
     def _to_bytes(self, code: CodeWriter, block: Pointer, destination: Size) -> None:
         way = self.arithmetic
-        largest = code.variable(self._measure(code, block)[0])
-        factor = 127.0 / largest
-        factor = code.variable(where(factor < math.inf, factor, 0.0))
+        rule = self._by_magnitude if way.row_values == "int8" else self._by_range
+        scale, in_steps = rule(code, block)
         width = max(code.lanes, way.per_word)
         lane = code.lane(way.block, width)
         total = code.variable(const(0, "int32"), lane)
@@ -168,13 +188,13 @@ class _RoundRow:
         order = [p + e * way.parts for p in range(way.parts) for e in range(way.dot.group)]
         picks = [start + i for start in range(0, width, way.per_word) for i in order]
         for k in code.masked_vectors(way.block, lane):
-            bits = (block[k] * factor + ROUNDER).reinterpret("int32")
+            bits = (in_steps(block[k]) + ROUNDER).reinterpret("int32")
             codes = code.variable(bits - const(ROUNDER, "float32").reinterpret("int32"))
             code.assign(total, total + codes)
             ordered = code.shuffle(codes, codes, picks)
             code.store(Pointer(destination, way.dot.left)[k], ordered.astype(way.dot.left))
         trailer = Pointer(destination + way.row_codes_bytes, "float32")
-        code.store(trailer[0], largest / 127.0)
+        code.store(trailer[0], scale)
         if way.zero is None:
             code.store(trailer[1], (-code.across("add", total)).astype("float32"))
         elif way.zero:

@@ -16,9 +16,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tvm_ep.compiler.backend import Knobs, describe
+from tvm_ep.compiler.cpu import precision
+from tvm_ep.compiler.cpu.arithmetic import Arithmetic
 from tvm_ep.compiler.cpu.kernel import TiledKernel
+from tvm_ep.compiler.cpu.matmul import current_target
 from tvm_ep.compiler.cpu.microkernel import Span, Tile, point_at_rows
+from tvm_ep.compiler.cpu.packing import as_lines
 from tvm_ep.compiler.cpu.pieces import Pixels, finish, panel_columns, shared_blocks
+from tvm_ep.compiler.cpu.rounding import round_row
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.cpu.toom_cook import SIZES, Transform
 from tvm_ep.compiler.ir.computation import Row
@@ -56,6 +61,7 @@ _MOST_PRODUCTS = 36  # in a tile; more would round too much
 _COST_OF_A_TRANSFORM = 16  # for each point and channel
 _COST_OF_A_WEIGHT = 12  # of fetching it, while the multiply-adds go on
 _WORTHWHILE = 0.9
+_LONGEST_BLOCK = 64  # of 16-bit integers
 _MOST_GROWTH = 2.5  # of a large weight's memory, by being transformed
 _LARGE_WEIGHT = 1 << 18  # elements
 
@@ -75,6 +81,7 @@ class Winograd(TiledKernel):
     weights: Row  # [group, point and channel, filter], transformed; then its panels
     direct: Expr
     label: str
+    arithmetic: Arithmetic
     register_tile: Tile | None = None
     tile_block: int = 0
 
@@ -104,10 +111,11 @@ class Winograd(TiledKernel):
         return self.label
 
     def scheduled(self, target: Target, knobs: Knobs) -> Winograd:
-        tile = Tile.choose(target, "float32", self.filter.extent, knobs.get("vectors"))
+        tile = Tile.choose(target, self.arithmetic, self.filter.extent, knobs.get("vectors"))
+        lines = as_lines(self.weights.element.args[0], self.arithmetic, self._points)
         return dataclasses.replace(
             self,
-            weights=Row(tile.pack(self.weights.element.args[0])[self.group, 0, 0, 0]),
+            weights=Row(tile.pack(lines)[self.group, 0, 0, 0]),
             register_tile=tile,
             tile_block=knobs.get("tile_block", _TILE_BLOCK),
         )
@@ -116,7 +124,9 @@ class Winograd(TiledKernel):
         tile, block, points = self.register_tile, self.tile_block, self._points
         assert tile is not None
         channels, filters = self.channel.extent, self.filter.extent
-        pitch = round_up(channels, 2 * code.lanes) + code.lanes  # so that rows share no cache set
+        steps = self.arithmetic.steps(channels)
+        words = steps * self.arithmetic.row_step_bytes // 4
+        pitch = round_up(words, 2 * code.lanes) + code.lanes  # so that rows share no cache set
         plane = block * pitch + code.lanes
         inputs = code.scratch("float32", points * plane)
         products = code.scratch("float32", block * points * tile.width)
@@ -129,13 +139,10 @@ class Winograd(TiledKernel):
             weights = substitute(address_of(self.weights.element), {self.group: run.batch})
             with code.loop(run.rows) as i:
                 pixels.point(code, {self.group: run.batch, self.tile: run.first + i})
-                for channel in code.vectors(channels):
-                    values = [pixels.row(code, point)[channel] for point in range(points)]
-                    for number, value in enumerate(self._along_axes(code, values, inputs=True)):
-                        code.store(inputs[number * plane + i * pitch + channel], value)
+                self._transform(code, pixels, inputs + i * pitch, plane)
             with code.loop(run.panels, run.first_panel) as panel:
                 with code.loop(points) as point:
-                    size = channels * tile.step_bytes
+                    size = steps * tile.step_bytes
                     start = weights + (panel * points + point) * size
                     following = inputs + (point + 1) % points * plane
                     next_inputs = Span(following.address, run.rows * pitch * 4)
@@ -143,7 +150,7 @@ class Winograd(TiledKernel):
                         code,
                         table,
                         run.rows,
-                        channels,
+                        steps,
                         start,
                         products + point * tile.width,
                         sums_stride=points * tile.width,
@@ -159,6 +166,23 @@ class Winograd(TiledKernel):
                             code.store(results[place], substitute(self.direct, at))
                     for at, place in corners(code.width_for(self.value, tile.width)):
                         finish(code, self, at, results[place])
+
+    def _transform(self, code: CodeWriter, pixels: Pixels, rows: Pointer, plane: Size) -> None:
+        """One tile's inputs, as a row in each point's plane."""
+        channels, points, way = self.channel.extent, self._points, self.arithmetic
+        floats, pitch = rows, plane
+        if way.row_values:
+            pitch = round_up(channels, code.lanes)
+            floats = code.scratch("float32", points * pitch)
+        for channel in code.vectors(channels):
+            values = [pixels.row(code, point)[channel] for point in range(points)]
+            for number, value in enumerate(self._along_axes(code, values, inputs=True)):
+                code.store(floats[number * pitch + channel], value)
+        if way.row_values:
+            assert isinstance(channels, int)
+            with code.loop(points) as point:
+                source, row = floats + point * pitch, rows + point * plane
+                round_row(code, way, source.address, channels, row.address)
 
     def _along_axes(self, code: CodeWriter, values: Sequence[Expr], inputs: bool) -> list[Expr]:
         grid = np.empty(len(values), object)
@@ -219,6 +243,17 @@ def _transforms(windows: Sequence[Window], outputs: int) -> tuple[Transform, ...
         all(t.size in SIZES for t in each) and 1 < math.prod(t.size for t in each) <= _MOST_PRODUCTS
     )
     return each if fits else ()
+
+
+def _arithmetic(
+    w: Tensor, groups: int, transforms: Sequence[Transform], knobs: Knobs
+) -> Arithmetic:
+    """Transforms magnify rounding, so they take integers in short blocks, and never bfloat16."""
+    target, (filters, channels) = current_target(), _group_size(w, groups)
+    found = {"float32": Arithmetic.plain("float32")}
+    if "int16" in precision.candidates(target, w, channels):
+        found["int16"] = precision.in_halves(target, channels, _LONGEST_BLOCK)
+    return precision.choose(target, found, channels, filters, knobs)
 
 
 def best_transforms(
@@ -301,6 +336,7 @@ def convolve(
             weights=Row(_transformed(by_tap, transforms, groups)[group, 0, 0]),
             direct=reduce("add", (product(kernel), channels), term),
             label=label,
+            arithmetic=_arithmetic(w, groups, transforms, current().settings.knobs.get(label, {})),
         )
     )
     return y

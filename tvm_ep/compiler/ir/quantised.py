@@ -1,5 +1,6 @@
 """The one kind of quantised tensor, to which every operator's spelling of it is lowered."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,8 @@ from tvm_ep.compiler.ir.tensors import (
     compute,
     constant,
     derived,
+    filled,
+    precomputed,
     replaced,
     reshape,
 )
@@ -54,6 +57,17 @@ class Quantised:
     @property
     def is_per_tensor(self) -> bool:
         return self.is_even_along(*range(self.codes.rank))
+
+    def unsigned(self) -> "Quantised":
+        """The same weights with codes of uint8."""
+        if self.codes.dtype == "uint8":
+            return self
+        codes = arithmetic("add", cast(self.codes, "uint8"), filled(128, "uint8"))
+        if (value := known_value(self.zero)) is not None:
+            zero = reshape(filled(value + 128, "float32"), [1] * codes.rank)
+        else:
+            zero = precomputed(lambda each: each.astype("float32") + 128, self.zero)
+        return dataclasses.replace(self, codes=codes, zero=zero)
 
 
 @dataclass(frozen=True)

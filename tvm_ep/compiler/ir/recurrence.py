@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tvm_ep.compiler.ir.computation import Computation, Row
 from tvm_ep.compiler.ir.expr import Expr, accumulator
+from tvm_ep.compiler.ir.quantised import Quantised
 from tvm_ep.compiler.ir.sizes import Axis, Size
 
 
@@ -25,6 +26,8 @@ class Stage:
     gates: int
     weights: Row  # the start of a direction's [unit, gate and unit] matrix, then of its panels
     updates: tuple[tuple[int, Expr], ...]
+    # The same weights as uint8, if they are quantised. Then each state is too, before the product.
+    codes: Quantised | None = None
 
 
 @dataclass(frozen=True)

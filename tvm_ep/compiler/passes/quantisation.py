@@ -19,10 +19,8 @@ from tvm_ep.compiler.ir.quantised import (
     nearest_code,
 )
 from tvm_ep.compiler.ir.tensors import (
-    arithmetic,
     cast,
     copy,
-    filled,
     pointwise,
     precomputed,
     reshape,
@@ -155,14 +153,7 @@ def _as_blocked(operation: MatMul | Convolution) -> BlockedMatMul | None:
         has_blocks or (not weights.block and weights.is_even_along(0))
     ):
         return None
-    if weights.codes.dtype == "int8":
-        codes = arithmetic("add", cast(weights.codes, "uint8"), filled(128, "uint8"))
-        value = known_value(weights.zero)
-        zero = filled(value, "float32") if value is not None else weights.zero
-        zero = precomputed(lambda each: each.astype("float32") + 128, zero)
-        zero = reshape(zero, weights.zero.shape if value is None else (1, 1))
-        weights = dataclasses.replace(weights, codes=codes, zero=zero)
-    return BlockedMatMul(operation.store, operation.value, operation.left, weights)
+    return BlockedMatMul(operation.store, operation.value, operation.left, weights.unsigned())
 
 
 def _why_in_floats(operation: MatMul | Convolution) -> str:

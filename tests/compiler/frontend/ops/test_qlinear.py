@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from tests.support import Weight, cpu_session, node_model, random, tvm_session
+from tests.support import Weight, check_node, cpu_session, node_model, random, tvm_session
 
 f32 = np.float32
 
@@ -94,3 +94,23 @@ def test_products_that_give_floats(dtype):
 def test_orts_own_conversions():
     assert_like_orts("QuantizeLinear", random(4, 9), *scaled(1e-4, 7, "uint16"))
     assert_like_orts("DequantizeLinear", codes(4, 9), Weight(random(9)), Weight(codes(9)), axis=1)
+
+
+@pytest.mark.parametrize(("dtype", "batch", "tolerance"), [("int8", 1, 1e-5), ("uint8", 3, 2e-2)])
+def test_a_dynamically_quantised_lstm(dtype, batch, tolerance):
+    w, r = (Weight(codes(2, depth, 80, dtype=dtype)) for depth in (9, 20))
+    shape, middle = ((2, 80), 0) if dtype == "int8" else ((2,), 120)
+    scale, zero = Weight(random(*shape, low=1e-3, high=3e-3)), Weight(np.full(shape, middle, dtype))
+    operands = (
+        random(4, batch, 9),
+        w,
+        r,
+        Weight(random(2, 160)),
+        *[None] * 4,
+        scale,
+        zero,
+        scale,
+        zero,
+    )
+    attributes = {"hidden_size": 20, "direction": "bidirectional", "domain": "com.microsoft"}
+    check_node("DynamicQuantizeLSTM", *operands, outputs=3, tolerance=tolerance, **attributes)

@@ -1,5 +1,6 @@
 """GRU, LSTM and RNN: one product projects all the inputs, and one kernel runs the time loop."""
 
+import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,11 +9,13 @@ from typing import Any
 from tvm_ep.compiler.frontend.ops import elementwise
 from tvm_ep.compiler.frontend.ops.indexing import checked_lengths
 from tvm_ep.compiler.frontend.ops.operands import expect, expect_shape, supported_if
+from tvm_ep.compiler.frontend.ops.quantised import dynamic_quantize_linear, real
 from tvm_ep.compiler.frontend.ops.registry import lowers
 from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.expr import Expr, apply, below, clamp, const, fma, guarded, lift
 from tvm_ep.compiler.ir.graph import Tensor, current, sizes
 from tvm_ep.compiler.ir.products import matmul
+from tvm_ep.compiler.ir.quantised import Quantised, dequantise
 from tvm_ep.compiler.ir.recurrence import Recurrence, Stage, gate, state
 from tvm_ep.compiler.ir.sizes import Axis
 from tvm_ep.compiler.ir.tensors import at_load, crop, move_axis, reshape
@@ -213,6 +216,40 @@ def lstm(
     **attributes: Any,
 ) -> list[Tensor]:
     layer = _Layer(4, x, w, r, bias, attributes)
+    return layer.run(lengths, [initial_h, initial_c], _lstm_stage(layer, peepholes, input_forget))
+
+
+@lowers("com.microsoft.DynamicQuantizeLSTM", dtypes=("float32",))
+def dynamic_quantize_lstm(*operands: Any, input_forget: int = 0, **attributes: Any) -> list[Tensor]:
+    """Its weights have the gates last. ORT gives a batch's states one scale; we give one each."""
+    x, w, r, bias, lengths, initial_h, initial_c, peepholes, w_scale, w_zero, r_scale, r_zero = (
+        operands
+    )
+
+    def by_direction(codes: Tensor, *values: Tensor) -> Quantised:
+        supported_if(all(each.recipe for each in (codes, *values)), "its weights are not constant")
+        expect(codes.rank == 3, "W or R is not of rank 3")
+        for each in values:
+            expect_shape(
+                each,
+                (codes.shape[0], codes.shape[2])[: max(each.rank, 1)],
+                "a scale or a zero point",
+            )
+        scale, zero = (
+            reshape(each, (codes.shape[0], 1, each.size // codes.shape[0])) for each in values
+        )
+        return Quantised(codes, scale, zero)
+
+    weights = by_direction(w, w_scale, w_zero), by_direction(r, r_scale, r_zero)
+    w, r = (move_axis(dequantise(each), 1, 2) for each in weights)
+    layer = _Layer(4, real(*dynamic_quantize_linear(x)), w, r, bias, attributes)
+    stage = dataclasses.replace(
+        _lstm_stage(layer, peepholes, input_forget), codes=weights[1].unsigned()
+    )
+    return layer.run(lengths, [initial_h, initial_c], stage)
+
+
+def _lstm_stage(layer: _Layer, peepholes: Tensor | None, input_forget: int) -> Stage:
     f, g, h = layer.activations("sigmoid", "tanh", "tanh")
     if peepholes:
         expect_shape(peepholes, (layer.direction.extent, 3 * layer.unit.extent), "P")
@@ -223,9 +260,8 @@ def lstm(
             total = fma(layer.by_gate(peepholes, number), cell, total)
         return f(layer.clipped(total))
 
-    old = state(1, x.dtype)
+    old = state(1, layer.dtype)
     admitted = opened(0, old)
     kept = 1.0 - admitted if input_forget else opened(2, old)
     cell = fma(kept, old, admitted * g(layer.clipped(layer.total(3))))
-    stage = layer.stage(0, range(4), {0: opened(1, cell) * h(cell), 1: cell})
-    return layer.run(lengths, [initial_h, initial_c], stage)
+    return layer.stage(0, range(4), {0: opened(1, cell) * h(cell), 1: cell})
