@@ -4,6 +4,7 @@ from benchmarks import (
     agreement,
     cases,
     conformance,
+    generation,
     profile,
     report,
     scaling,
@@ -19,6 +20,7 @@ app.command("report")(report.main)
 app.command()(agreement.agreement)
 app.command()(agreement.twins)
 app.command("sweep")(sweep.main)
+app.command("generation")(generation.main)
 app.command("profile")(profile.main)
 app.command("conformance")(conformance.main)
 app.command("cases")(cases.main)
