@@ -73,9 +73,8 @@ def emit_transposed(
         if is_large:
             ahead = corner | {outer: (strip + _SQUARES_AHEAD) * side}
             _prefetch(code, [store], ahead, read, side)
-            _prefetch(
-                code, [r for r in reads(value) if {read, written} <= r.axes], ahead, written, side
-            )
+            operands = [r for r in reads(value) if {read, written} <= r.axes <= value.axes]
+            _prefetch(code, operands, ahead, written, side)
         _move_square(code, store, value, read, written, corner, side)
 
 
