@@ -54,3 +54,13 @@ def test_fusing_the_partitions_leaves_no_cycle(vertices):
         assert here not in {fused.get(producer) for producer in each.after}
         order.add(here, *{fused.get(p, p) for p in each.producers | each.after} - {here})
     order.prepare()  # raises on a cycle
+
+
+def test_dequantising_waits_for_the_partition_of_its_reader():
+    vertices = [
+        Vertex(True, reads_input=True, joins_readers=True),
+        Vertex(True, reads_input=True),
+        Vertex(False, frozenset({1})),
+        Vertex(True, frozenset({0, 2})),
+    ]
+    assert partitions(vertices) == [[1], [0, 3]]

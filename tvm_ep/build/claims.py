@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import onnx
 
-from tvm_ep.build import stages
+from tvm_ep.build import fused_groups, stages
 from tvm_ep.build.nesting import all_nodes, operands
 from tvm_ep.errors import OptionError
 from tvm_ep.options import Options, suggest
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _NOT_WORTH_IT = "it only moves data or computes sizes, which is not worth a partition of its own"
+_LOSES = "a partition here would cost ORT's convolutions around it more than it saves"
 _UNUSED = "nothing reads its result"
 
 
@@ -50,6 +51,7 @@ def decide(
     greedy: bool,
 ) -> Claims:
     """`greedy` claims all that can run, worth it or not. `is_model` is false for a subgraph."""
+    from tvm_ep.build import worth
     from tvm_ep.compiler.frontend.analysis import analyse
     from tvm_ep.compiler.pipeline import BACKEND
 
@@ -63,19 +65,26 @@ def decide(
         obstacles.get(index) or verdict.reason or ("" if greedy else slowness(verdict))
         for index, verdict in enumerate(verdicts)
     ]
+    if not greedy:
+        reasons = fused_groups.leave_whole(graph, reasons)
     reads = [set(operands(node)) for node in graph.node]
+    reordered = worth.in_orts_order(graph, reasons)
 
     groups, boundary = [], set()
     for group in stages.partitions(_vertices(graph, reads, verdicts, reasons)):
         inputs, outputs = _boundary(graph, reads, group)
         is_everything = is_model and len(group) == len(reasons)
-        is_worth_it = greedy or is_everything or not all(verdicts[i].trivial for i in group)
-        if outputs and is_worth_it:
+        reason = "" if outputs else _UNUSED
+        if outputs and not (greedy or is_everything):
+            if all(verdicts[index].trivial for index in group):
+                reason = _NOT_WORTH_IT
+            elif worth.is_expected_to_lose(analysis, group, (inputs | outputs) & reordered):
+                reason = _LOSES
+        for index in group:
+            reasons[index] = reason
+        if not reason:
             groups.append(tuple(group))
             boundary |= inputs | outputs
-        else:
-            for index in group:
-                reasons[index] = _NOT_WORTH_IT if outputs else _UNUSED
 
     described = onnx.GraphProto(value_info=[analysis.describe(name) for name in sorted(boundary)])
     return Claims(tuple(reasons), tuple(groups), described.SerializeToString())
@@ -132,8 +141,9 @@ def _vertices(
             producers=frozenset(producer[name] for name in names if name in producer),
             after=frozenset(producer[name] for name in verdict.after if name in producer),
             reads_input=not inputs.isdisjoint(names),
+            joins_readers=fused_groups.dequantises(node),
         )
-        for names, verdict, reason in zip(reads, verdicts, reasons, strict=True)
+        for node, names, verdict, reason in zip(graph.node, reads, verdicts, reasons, strict=True)
     ]
 
 

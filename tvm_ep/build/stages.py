@@ -17,6 +17,7 @@ class Vertex:
     producers: frozenset[int] = frozenset()
     after: frozenset[int] = frozenset()  # those that may not share its partition
     reads_input: bool = False  # a graph input, as opposed to a constant
+    joins_readers: bool = False  # it is cheap only when fused with what reads it
 
 
 def partitions(vertices: Sequence[Vertex]) -> list[list[int]]:
@@ -26,7 +27,7 @@ def partitions(vertices: Sequence[Vertex]) -> list[list[int]]:
         producers = vertex.producers | vertex.after
         earliest = (stages[index] + _gap(vertices, index, vertex) for index in producers)
         stages.append(max(earliest, default=0))
-    _sink_constants(vertices, stages)
+    _sink(vertices, stages)
 
     by_stage = defaultdict(list)
     for index, vertex in enumerate(vertices):
@@ -41,8 +42,8 @@ def _gap(vertices: Sequence[Vertex], producer: int, consumer: Vertex) -> int:
     return int(vertices[producer].claimed and must_leave_partition)
 
 
-def _sink_constants(vertices: Sequence[Vertex], stages: list[int]) -> None:
-    """Moves work on weights alone (ORT folds no DequantizeLinear) to where it can fuse."""
+def _sink(vertices: Sequence[Vertex], stages: list[int]) -> None:
+    """Moves dequantising, and other work on weights alone, to where it can fuse."""
     is_constant: list[bool] = []
     consumers = defaultdict(list)
     for index, vertex in enumerate(vertices):
@@ -52,7 +53,8 @@ def _sink_constants(vertices: Sequence[Vertex], stages: list[int]) -> None:
             consumers[producer].append(index)
 
     for index in reversed(range(len(vertices))):
-        if is_constant[index] and consumers[index]:
+        vertex = vertices[index]
+        if (is_constant[index] or (vertex.claimed and vertex.joins_readers)) and consumers[index]:
             stages[index] = min(
                 stages[consumer] - _gap(vertices, index, vertices[consumer])
                 for consumer in consumers[index]
