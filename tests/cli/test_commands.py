@@ -78,6 +78,32 @@ def test_bench_fails_if_the_answers_differ(tvm_ep, model, dense, monkeypatch):
     assert "The answers DIFFER" in finished.out
 
 
+def deep_quantised(gain=1.0):
+    """Each layer passes on, and adds to, the rounding of those before it."""
+    rng, weights, lines = np.random.default_rng(0), {}, []
+    for i in range(16):
+        weights[f"w{i}"] = rng.standard_normal((64, 64), np.float32) * np.float32(0.2)
+        lines.append(
+            f"q{i} = QuantizeLinear(x{i}, scale)  d{i} = DequantizeLinear(q{i}, scale)"
+            f"  m{i} = MatMul(d{i}, w{i})  c{i} = Sin(m{i})  x{i + 1} = Abs(c{i})"
+        )
+    text = f"g (float[999, 64] x0) => (y) {{ {' '.join(lines)}  y = Mul(x16, gain) }}"
+    return parse(text, scale=np.float32(1 / 255), gain=np.float32(gain), **weights)
+
+
+@pytest.mark.parametrize(("gain", "verdict"), [(1, "agree"), (1.5, "DIFFER")])
+def test_bench_tells_the_noise_of_a_quantised_model_from_a_fault(
+    tvm_ep, monkeypatch, gain, verdict
+):
+    onnx.save(deep_quantised(), "deep.onnx")
+    on_tvm, ours = bench.sessions.on_tvm, deep_quantised(gain).SerializeToString()
+    monkeypatch.setattr(bench.sessions, "on_tvm", lambda _, *rest: on_tvm(ours, *rest))
+    finished = tvm_ep("bench", "deep.onnx", "--rounds", 1)
+    assert f"The answers {verdict}" in finished.out
+    assert "ORT differs from itself" in finished.out
+    assert "matmul_precision=high" in finished.out
+
+
 def test_compile_writes_models_that_run(tvm_ep, model, dense, feeds):
     onnx.save(dense, "twin.onnx")
     assert tvm_ep("compile", model, "twin.onnx", "-o", "deploy").status == 0

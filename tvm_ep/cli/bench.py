@@ -17,12 +17,14 @@ from tvm_ep.cli.signature import read_inputs
 from tvm_ep.errors import TvmEpError
 from tvm_ep.measure import demo, sessions, timing
 from tvm_ep.measure.accuracy import relative_error, tolerance_for
+from tvm_ep.measure.noise import measure_noise
 from tvm_ep.measure.peak import Peak, measure_peak
 from tvm_ep.measure.profile import KernelProfile, profile
 
 logger = logging.getLogger(__name__)
 
 _OPERATORS_SHOWN = 6
+_MOST = 0.5  # of the time
 
 
 def bench(
@@ -40,7 +42,7 @@ def bench(
             min=0,
             metavar="X",
             help="The error allowed, over an output's largest value. By default 1e-3, or 5e-2 for "
-            "a quantised model.",
+            "a quantised model, or as much as ORT's own answer moves when its floats are nudged.",
         ),
     ] = None,
     with_profile: Annotated[
@@ -75,13 +77,25 @@ def bench(
         started = time.perf_counter()
         session = sessions.on_tvm(source, threads, options)
         load_s = time.perf_counter() - started
-    error: float | None = relative_error(session.run(None, feeds), want)
-    report = session.report()
-    if tolerance is None:
-        tolerance = tolerance_for(node.op_type for node in report.nodes)
-    if relative_error(reference.run(None, feeds), want) > tolerance:
+    got, report = session.run(None, feeds), session.report()
+    error: float | None = relative_error(got, want)
+    allowed = tolerance_for(n.op_type for n in report.nodes) if tolerance is None else tolerance
+    agrees: bool | None = relative_error(got, want) <= allowed
+    noise = None
+    if relative_error(reference.run(None, feeds), want) > allowed:
         logger.warning("the answers are not checked: they change from run to run")
-        error = None
+        error = agrees = None
+    elif not agrees and tolerance is None:
+        with terminal.working("Measuring the model's own noise"):
+            by_output = measure_noise(source, feeds, want, threads, options)
+        noise = max(each.largest for each in by_output)
+        agrees = all(
+            relative_error(ours, theirs) <= allowed or each.explains(ours, theirs)
+            for each, ours, theirs in zip(by_output, got, want, strict=True)
+        )
+        if agrees and any(each.drowns_the_answer for each in by_output):
+            logger.warning("the answers are not checked: on these inputs they are mostly noise")
+            agrees = None
     with terminal.working("Timing"):
         runs = {
             "cpu": partial(reference.run, None, feeds),
@@ -98,7 +112,8 @@ def bench(
         "tvm_ms": comparison.timings["tvm"].median_ms,
         "speedup": comparison.timings["tvm"].speedup,
         "error": error if error != math.inf else None,  # JSON has no infinity
-        "agrees": None if error is None else error <= tolerance,
+        "noise": noise,
+        "agrees": agrees,
         "load_s": load_s,
         "compiles": report.compiles,
         "nodes": len(report.nodes),
@@ -108,25 +123,54 @@ def bench(
     if not as_json:
         _print_result(result)
         print(terminal.placement(report))
+    could_narrow = not as_json and "matmul_precision" not in options
+    could_narrow &= any(_is_float32_product(call.workload) for call in report.calls)
+    del reference, session, runs  # a large model's weights would be held a third time
+    kernels = _profile(source, feeds, threads, options) if with_profile or could_narrow else []
+    if could_narrow:
+        _suggest_precision(kernels)
     if with_profile:
-        kernels, peak = measure_kernels(source, feeds, threads, options)
+        peak = _peak(threads)
         result["peak"] = dataclasses.asdict(peak)
         result["kernels"] = [dataclasses.asdict(kernel) for kernel in kernels]
         if not as_json:
             print_kernels(kernels, peak)
     if as_json:
         terminal.print_json(result)
-    if error is not None and error > tolerance:
-        raise TvmEpError(f"the answers differ by {error:.1e}, and --tolerance is {tolerance:g}")
+    if agrees is False:
+        raise TvmEpError(f"the answers differ by {error:.1e}, and --tolerance is {allowed:g}")
 
 
 def measure_kernels(
     model: sessions.Model, feeds: Feeds, threads: int, options: dict[str, str]
 ) -> tuple[list[KernelProfile], Peak]:
+    return _profile(model, feeds, threads, options), _peak(threads)
+
+
+def _profile(
+    model: sessions.Model, feeds: Feeds, threads: int, options: dict[str, str]
+) -> list[KernelProfile]:
     with terminal.working("Profiling"):
-        kernels = profile(sessions.on_tvm(model, threads, options | {"profile": "true"}), feeds)
+        return profile(sessions.on_tvm(model, threads, options | {"profile": "true"}), feeds)
+
+
+def _peak(threads: int) -> Peak:
+    with terminal.working("Measuring this machine's peak"):
         timing.wait_for_idle_threads()
-        return kernels, measure_peak(threads)
+        return measure_peak(threads)
+
+
+def _is_float32_product(workload: str) -> bool:
+    return "float32" in workload.split()
+
+
+def _suggest_precision(kernels: Sequence[KernelProfile]) -> None:
+    share = sum(kernel.share for kernel in kernels if _is_float32_product(kernel.workload))
+    if share > _MOST:
+        print(
+            f"Float32 products take {share:.0%} of TVM's time. They may run up to twice as fast "
+            "with `-O matmul_precision=high`, at an error of at most 1e-3 each."
+        )
 
 
 def print_kernels(kernels: Sequence[KernelProfile], peak: Peak) -> None:
@@ -167,3 +211,5 @@ def _print_result(result: dict[str, Any]) -> None:
     print(f"  CPU provider {result['cpu_ms']:10.3f} ms")
     print(f"  TVM provider {result['tvm_ms']:10.3f} ms  ({how} in {result['load_s']:.1f} s)")
     print(f"TVM is {result['speedup']:.2f} times as fast. The answers {verdict}{error}.")
+    if result["noise"] is not None:
+        print(f"ORT differs from itself by {result['noise']:.0e} after a change of rounding.")

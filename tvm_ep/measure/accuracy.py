@@ -1,10 +1,13 @@
 """How far one run's outputs are from another's."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+_QUANTISED = re.compile("Quantize|NBits|^Q[A-Z]")
 
 
 def relative_error(got: Any, want: Any) -> float:
@@ -56,4 +59,4 @@ def _rms_error(got: Any, want: Any) -> float:
 def tolerance_for(op_types: Iterable[str]) -> float:
     """The `relative_error` that a model with these operators may show, and still be right."""
     # Quantising turns a difference in the last bit into a whole step, and the steps add up.
-    return 5e-2 if any("Quantize" in op_type for op_type in op_types) else 1e-3
+    return 5e-2 if any(map(_QUANTISED.search, op_types)) else 1e-3
