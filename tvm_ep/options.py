@@ -26,7 +26,7 @@ _RETIRED = {
 }
 """The options of ORT's removed TVM provider that mean nothing here, and what replaces them."""
 
-CODE_OPTIONS = ("executor", "weight_dtype", "profile")
+CODE_OPTIONS = ("executor", "weight_dtype", "profile", "matmul_precision")
 """The options that shape code, and that a context model hands on to the sessions that load it."""
 
 

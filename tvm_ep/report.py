@@ -45,6 +45,7 @@ class Report:
     bytes_without_reuse: int
     weight_bytes: int
     calls: tuple[Call, ...]
+    remarks: tuple[str, ...] = ()  # on nodes that run on TVM, but not as fast as they might
 
     @property
     def fallbacks(self) -> tuple[NodePlacement, ...]:
@@ -55,6 +56,7 @@ class Report:
         """All of it, as plain values for `json.dumps`."""
         return dataclasses.asdict(self) | {
             "nodes": [dataclasses.asdict(node) for node in self.nodes],
+            "remarks": list(self.remarks),
             "fallbacks": [dataclasses.asdict(node) for node in self.fallbacks],
             "calls": [
                 dataclasses.asdict(call) | {"nodes": list(call.nodes)} for call in self.calls
@@ -81,6 +83,8 @@ class Report:
             lines.append("On TVM:   " + ", ".join(f"{n} {op}" for op, n in on_tvm.most_common()))
         if self.fallbacks:
             lines += ["On the CPU:", *self._fallback_lines()]
+        if self.remarks:
+            lines += ["Remarks:", *(f"  {remark}" for remark in self.remarks)]
         return "\n".join(lines)
 
     def _fallback_lines(self) -> list[str]:

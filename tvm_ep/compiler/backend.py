@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from tvm_ep.compiler.ir.computation import Computation
-from tvm_ep.compiler.ir.graph import Graph
+from tvm_ep.compiler.ir.graph import Graph, current
 from tvm_ep.compiler.ir.sizes import Axis, Size
+from tvm_ep.runtime.knobs import SPACES
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
-Knobs = Mapping[str, int]
+
+@dataclass(frozen=True)
+class Knobs:
+    """Asks a workload's tuning record for a choice, and lists its candidates for the tuner."""
+
+    workload: str
+
+    def get(self, knob: str, candidates: Iterable[int] | None = None) -> int | None:
+        """None leaves it to the cost model. By default any value of the knob is a candidate."""
+        graph, space = current(), SPACES.get(self.workload.partition(" ")[0], {})
+        values = tuple(space.get(knob, ()) if candidates is None else candidates)
+        if len(values) > 1:
+            graph.candidates.setdefault(self.workload, {})[knob] = values
+        value = graph.settings.knobs.get(self.workload, {}).get(knob)
+        return value if value in values else None
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,7 @@ def report(placement: Placement, partitions: Sequence[Partition], builder: Build
         bytes_without_reuse=sum(int(table[Slot.BYTES_WITHOUT_REUSE]) for table in tables),
         weight_bytes=sum({array.ctypes.data: array.nbytes for array in arrays}.values()),
         calls=tuple(_call(call, table) for call, table in calls),
+        remarks=tuple(remark for entry, _ in runs for remark in entry.remarks),
     )
 
 

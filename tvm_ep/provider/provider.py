@@ -51,7 +51,12 @@ class Provider:
         self._options = options
         knobs = tuning_log.knobs_for(options.tuning_file_path, options.target)
         self._settings = Settings(
-            options.executor, options.target, options.weight_dtype, knobs, options.profile
+            options.executor,
+            options.target,
+            options.weight_dtype,
+            knobs,
+            options.profile,
+            options.matmul_precision,
         )
         self._config = config
         self._greedy = config.flag("session.disable_cpu_ep_fallback")

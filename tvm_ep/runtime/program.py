@@ -63,6 +63,14 @@ class Fault:
 
 
 @dataclass(frozen=True)
+class Candidates:
+    """The values that a knob can usefully take in one kernel."""
+
+    knob: str
+    values: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class KernelCall:
     """One step of an entry, for reports, profiles and the tuner."""
 
@@ -73,6 +81,7 @@ class KernelCall:
     # In a program compiled for profiling, a run leaves nanoseconds, floating-point
     # operations and bytes touched in the three slots that start here.
     profile_slot: int | None = None
+    candidates: tuple[Candidates, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -89,6 +98,7 @@ class Entry:
     # Pairs of an output's index and an input's, with each output in one pair at most. The caller
     # may give the two the very same memory. Kernels compare addresses, and are right either way.
     in_place: tuple[tuple[int, int], ...] = ()
+    remarks: tuple[str, ...] = ()  # for the report
 
 
 @dataclass(frozen=True)

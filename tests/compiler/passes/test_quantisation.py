@@ -62,7 +62,7 @@ def test_a_residual_block_gives_the_codes_of_orts_fused_kernels(zero, target):
     assert len(np.unique(want)) > 50
     assert (got != want).mean() < 0.002
     report = session.report()
-    # REMARKS
+    assert not report.remarks
     assert any({"mix_y", "sum_y", "sum_k"} <= set(call.nodes) for call in report.calls)
     assert not any("float32" in call.workload for call in report.calls)
 
@@ -93,3 +93,16 @@ def test_weights_with_zero_points_meet_the_padding(groups, channels, taps):
     check_node(
         "ConvInteger", x, Weight(w), np.uint8(99), Weight(np.uint8(7)), group=groups, pads=[2, 1]
     )
+
+
+def test_a_quantised_product_that_must_run_in_float32_says_so():
+    model = parse(
+        """g (uint8[n, 8] a) => (y) {
+            x = DequantizeLinear(a, along_depth)  w = DequantizeLinear<block_size=2>(q, scales)
+            y = MatMul(x, w) }""",
+        along_depth=random(8),
+        q=random(8, 4, dtype="int8"),
+        scales=random(8, 2),
+    )
+    report = check(model, {"a": random(5, 8, dtype="uint8")}).report()
+    assert "'y' runs in float32, since its scales change along the axis" in str(report)

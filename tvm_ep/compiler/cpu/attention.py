@@ -83,7 +83,7 @@ class BlockedAttention(Attention, TiledKernel):
             self,
             key_tile=Tile.choose(target, dtype, self.key.extent, knobs.get("vectors")),
             value_tile=Tile.choose(target, dtype, self.feature.extent),
-            query_block=knobs.get("query_block", _QUERY_BLOCK),
+            query_block=knobs.get("query_block") or _QUERY_BLOCK,
             group=max(n for n in range(1, _LARGEST_GROUP + 1) if factor % n == 0),
         )
 

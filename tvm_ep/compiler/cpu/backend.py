@@ -1,6 +1,6 @@
 """The CPU backend: which algorithm, and then which kernel, each step gets."""
 
-from tvm_ep.compiler.backend import Kernel
+from tvm_ep.compiler.backend import Kernel, Knobs
 from tvm_ep.compiler.cpu import convolution, matmul, zero_points
 from tvm_ep.compiler.cpu.attention import BlockedAttention
 from tvm_ep.compiler.cpu.channel_order import use_planar_kernels
@@ -52,7 +52,7 @@ class CpuBackend:
         target = resolve_target(graph.settings.target)
         for step in graph.rebuilding():
             if isinstance(kernel := _kernel_for(step.computation), TiledKernel):
-                graph.add(kernel.scheduled(target, graph.settings.knobs.get(kernel.workload, {})))
+                graph.add(kernel.scheduled(target, Knobs(kernel.workload)))
             else:
                 graph.add(step.computation)
 

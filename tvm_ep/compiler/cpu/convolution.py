@@ -5,6 +5,7 @@ import itertools
 import operator
 from collections.abc import Sequence
 
+from tvm_ep.compiler.backend import Knobs
 from tvm_ep.compiler.cpu import depthwise, winograd
 from tvm_ep.compiler.cpu.gemm import Gemm
 from tvm_ep.compiler.cpu.matmul import add_product
@@ -21,7 +22,7 @@ from tvm_ep.compiler.ir.expr import (
     lift,
     reduce,
 )
-from tvm_ep.compiler.ir.graph import Tensor, current
+from tvm_ep.compiler.ir.graph import Tensor
 from tvm_ep.compiler.ir.sizes import Axis, Size, bounds, ceildiv, product, unravel
 from tvm_ep.compiler.ir.tensors import (
     compute,
@@ -48,7 +49,7 @@ def convolve(
             return _by_channel(x, w, windows, groups, padding)
         return depthwise.convolve(_repeat_channels(x, w.shape[0] // groups), w, windows, padding)
     if label := winograd.workload_of(w, windows, groups):
-        outputs = current().settings.knobs.get(label, {}).get("outputs")
+        outputs = Knobs(label).get("outputs", winograd.possible_outputs(windows))
         if transforms := winograd.best_transforms(w, windows, groups, outputs):
             return winograd.convolve(x, w, windows, groups, transforms, label)
         return _direct(x, w, windows, groups, label)

@@ -88,13 +88,13 @@ class Gemm(Product, TiledKernel):
         tile = Tile.choose(target, way, self.column.extent, knobs.get("vectors"))
         lines = way.block if _widens_panels(way) else way.step_lines
         # This part of a panel, and the next that is being prefetched, stay in the cache.
-        cached_lines = knobs.get("depth_block", target.cache_bytes // 8 // tile.line_bytes)
+        cached_lines = knobs.get("depth_block") or target.cache_bytes // 8 // tile.line_bytes
         return dataclasses.replace(
             self,
             right=Row(tile.pack(as_lines(matrices, way, self.tap.extent))[(*index[:-2], 0, 0, 0)]),
             has_weights=matrices.recipe is not None,
             tile=tile,
-            row_block=knobs.get("row_block", _ROW_BLOCK),
+            row_block=knobs.get("row_block") or _ROW_BLOCK,
             depth_block=max(cached_lines // lines, 1),
         )
 
@@ -106,7 +106,9 @@ class Gemm(Product, TiledKernel):
         start = start_of(code, self.left, self.inside_input, self.padding)
         extents = self.batch.extent, self.row.extent, block, columns
         # The groups or phases of a convolution lie side by side in each row.
-        blocks = shared_blocks(code, tile, *extents, batches_share_rows=self.has_weights)
+        blocks = shared_blocks(
+            code, tile, *extents, batches_share_rows=self.has_weights, split_runs=True
+        )
         with code.flushing_denormals(self.has_weights and tile.dtype != "int32"), blocks as run:
             with code.loop(run.rows) as i, code.loop(self.tap.extent) as tap:
                 at = {self.batch: run.batch, self.row: run.first + i, self.tap: tap}

@@ -67,7 +67,9 @@ class VectorLoops(Loops, Kernel):
             loops.enter_context(code.when(below(0, product(axis.extent for axis in axes))))
             if not split:
                 extents = [axis.extent for axis in shared]
-                index, start, count = loops.enter_context(code.shared(extents[:-1], extents[-1]))
+                index, start, count = loops.enter_context(
+                    code.shared(extents[:-1], extents[-1], split_runs=True)
+                )
                 position = loops.enter_context(code.loop(count, start))
                 both = substitute(both, dict(zip(shared, (*index, position), strict=True)))
             for axis in outer[0 if split else len(shared) :]:

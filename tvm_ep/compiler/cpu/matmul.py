@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from tvm_ep.compiler.backend import describe
+from tvm_ep.compiler.backend import Knobs, describe
 from tvm_ep.compiler.cpu import dots, precision
 from tvm_ep.compiler.cpu.arithmetic import Arithmetic
 from tvm_ep.compiler.cpu.gemm import Gemm
@@ -98,7 +98,7 @@ def add_product(gemm: Gemm) -> Tensor:
     products = typical(gemm.flops) // 2
     columns = products // max(typical(rows.args[0].size), 1)
     found = precision.candidates(target, matrices, gemm.depth.extent)
-    knobs = current().settings.knobs.get(gemm.label, {})
+    knobs = Knobs(gemm.label)
     columns = max(columns, 1) if gemm.tap.extent != 1 else min(columns, typical(gemm.column.extent))
     return _add_with(gemm, precision.choose(target, found, gemm.depth.extent, columns, knobs))
 

@@ -28,7 +28,7 @@ _SUMS_IN_FLIGHT = 8  # that hide the latency of a multiply-add
 _MOST_UNROLLED = 4
 _MOST_UNROLLED_PARTS = 8
 _STREAMING_ROWS = 2  # or fewer use up a panel faster than it arrives from memory
-_STREAMING_DISTANCE = 4096  # bytes ahead
+_STREAMING_DISTANCE = 2048  # bytes ahead
 
 
 @dataclass(frozen=True)

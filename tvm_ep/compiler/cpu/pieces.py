@@ -77,6 +77,7 @@ def shared_blocks(
     most_rows: int,
     columns: Size,
     batches_share_rows: bool = False,
+    split_runs: bool = False,
 ) -> Iterator[Block]:
     """Loops over this task's blocks. They are of even height, and enough to keep all tasks busy."""
     panels = ceildiv(columns, tile.width)
@@ -84,7 +85,11 @@ def shared_blocks(
     blocks = round_up(maximum(ceildiv(rows, most_rows), 1), enough)
     height = code.index(minimum(round_up(ceildiv(rows, blocks), tile.height), most_rows))
     order = -1 if batches_share_rows else 1
-    with code.shared((batches, ceildiv(rows, height))[::order], panels) as (index, start, count):
+    with code.shared((batches, ceildiv(rows, height))[::order], panels, split_runs) as (
+        index,
+        start,
+        count,
+    ):
         batch, block = index[::order]
         first = code.index(block * height)
         yield Block(batch, first, code.index(minimum(height, rows - first)), start, count)

@@ -59,5 +59,6 @@ def choose(
     target: Target, found: dict[str, Arithmetic], depth: Size, columns: Size, knobs: Knobs
 ) -> Arithmetic:
     """The knob "operands" may pick another of those that were found."""
-    asked = dict(enumerate(OPERANDS)).get(knobs.get("operands", -1), "")
+    number = knobs.get("operands", map(OPERANDS.index, found))
+    asked = "" if number is None else OPERANDS[number]
     return found.get(asked) or min(found.values(), key=lambda a: cost(target, a, depth, columns))

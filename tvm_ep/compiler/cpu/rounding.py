@@ -112,8 +112,8 @@ class RoundedRows(Kernel):
         return self.row.extent * self.depth * _COST_OF_AN_ELEMENT
 
     def emit(self, code: CodeWriter) -> None:
-        start, count = code.share(self.row.extent)
-        with code.loop(count, start) as row:
+        rows = code.shared([], self.row.extent, split_runs=True)
+        with rows as (_, start, count), code.loop(count, start) as row:
             at = {self.row: row, self.word: 0, self.source.axis: 0}
             source, store = substitute((self.source.element, self.store), at)
             round_row(code, self.arithmetic, address_of(source), self.depth, address_of(store))

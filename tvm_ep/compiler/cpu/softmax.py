@@ -29,8 +29,8 @@ class RowSoftmax(Softmax, Kernel):
     def emit(self, code: CodeWriter) -> None:
         length = self.column.extent
         powers = code.scratch(self.score.dtype, length + code.wide)
-        start, count = code.share(self.row.extent)
-        with code.loop(count, start) as row:
+        rows = code.shared([], self.row.extent, split_runs=True)
+        with rows as (_, start, count), code.loop(count, start) as row:
             score = substitute(self.score, {self.row: row})
             peak = store_scores(code, powers, length, lambda j: substitute(score, {self.column: j}))
             scale = code.variable(1.0 / exponentiate(code, powers, length, peak))

@@ -117,7 +117,7 @@ class Winograd(TiledKernel):
             self,
             weights=Row(tile.pack(lines)[self.group, 0, 0, 0]),
             register_tile=tile,
-            tile_block=knobs.get("tile_block", _TILE_BLOCK),
+            tile_block=knobs.get("tile_block") or _TILE_BLOCK,
         )
 
     def emit(self, code: CodeWriter) -> None:
@@ -245,6 +245,11 @@ def _transforms(windows: Sequence[Window], outputs: int) -> tuple[Transform, ...
     return each if fits else ()
 
 
+def possible_outputs(windows: Sequence[Window]) -> list[int]:
+    """Along each axis of a tile. 1 is the direct convolution."""
+    return [1, *(outputs for outputs in (2, 4) if _transforms(windows, outputs))]
+
+
 def _arithmetic(
     w: Tensor, groups: int, transforms: Sequence[Transform], knobs: Knobs
 ) -> Arithmetic:
@@ -336,7 +341,7 @@ def convolve(
             weights=Row(_transformed(by_tap, transforms, groups)[group, 0, 0]),
             direct=reduce("add", (product(kernel), channels), term),
             label=label,
-            arithmetic=_arithmetic(w, groups, transforms, current().settings.knobs.get(label, {})),
+            arithmetic=_arithmetic(w, groups, transforms, Knobs(label)),
         )
     )
     return y

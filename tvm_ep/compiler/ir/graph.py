@@ -170,7 +170,9 @@ class Graph:
     # What a new step is attributed to.
     nodes: tuple[str, ...] = ()
     branch: Branch = ()
-    remarks: dict[str, str] = field(default_factory=dict)  # on nodes, for the report
+    remarks: list[str] = field(default_factory=list)  # for the report
+    # What the backend has chosen among, by workload and then by knob.
+    candidates: dict[str, dict[str, tuple[int, ...]]] = field(default_factory=dict)
     _made: dict[Hashable, Any] = field(default_factory=dict)
 
     def add(self, computation: Computation) -> None:

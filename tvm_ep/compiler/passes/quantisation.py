@@ -66,7 +66,7 @@ def move_scales(graph: Graph) -> None:
         else:
             graph.steps.append(step)
             if reason := _why_in_floats(operation):
-                graph.remarks[step.nodes[-1]] = f"it runs in float32, since {reason}"
+                graph.remarks.append(f"'{step.nodes[-1]}' runs in float32, since {reason}")
 
 
 def quantised_form(x: Tensor) -> Quantised | None:

@@ -6,21 +6,22 @@ All such numbers live in the run's table. `plan` computes them, and both runners
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tvm_ep.compiler.backend import Kernel
+from tvm_ep.compiler.backend import Kernel, Knobs
 from tvm_ep.compiler.ir.graph import Graph, Step, Tensor
 from tvm_ep.compiler.ir.sizes import Size, Symbol, maximum, minimum
 from tvm_ep.compiler.passes.memory import Lifetime, plan_memory
 from tvm_ep.compiler.program.kernel_functions import Instance, instantiate
 from tvm_ep.compiler.program.objects import ObjectFiles
+from tvm_ep.compiler.tir.sharing import MOST_TASKS
 from tvm_ep.errors import CompileError
-from tvm_ep.runtime.program import KernelCall, Slot
+from tvm_ep.runtime.program import Candidates, KernelCall, Slot
 from tvm_ep.runtime.recipe import Recipe
 
 TASKS = Symbol("tasks")
 """`Slot.TASKS`, as a size."""
 
 _TABLE, _ARENA, _FIRST_INPUT = range(3)  # among the parameters of `main`
-_WORK_OF_A_TASK = 1 << 18  # multiply-adds; less is over before another thread has woken up
+_TASK_SIZE = 18  # 2**18 multiply-adds; less is over before another thread has woken up
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class _Prepared:
 class Frame:
     def __init__(self, graph: Graph, library: ObjectFiles) -> None:
         self.graph = graph
-        steps = [_prepare(step, library) for step in graph.steps]
+        with graph.building():
+            steps = [_prepare(step, library) for step in graph.steps]
         read = [tensor for step in graph.steps for tensor in step.reads]
         self.weights: list[Recipe] = list(
             dict.fromkeys(tensor.recipe for tensor in read if tensor.is_weight and tensor.recipe)
@@ -124,7 +126,12 @@ class Frame:
         workload = each.kernel.workload
         is_tuned = workload in self.graph.settings.knobs
         slot = launch.profile_slot or None
-        return KernelCall(each.instance.symbol, each.step.nodes, workload, is_tuned, slot)
+        candidates = tuple(
+            Candidates(*each) for each in self.graph.candidates.get(workload, {}).items()
+        )
+        return KernelCall(
+            each.instance.symbol, each.step.nodes, workload, is_tuned, slot, candidates
+        )
 
 
 def _prepare(step: Step, library: ObjectFiles) -> _Prepared:
@@ -138,10 +145,10 @@ def _prepare(step: Step, library: ObjectFiles) -> _Prepared:
             f"could not generate code for the nodes {list(step.nodes)} ({error!r}); "
             "the option exclude_ops leaves them to ORT"
         ) from error
-    worthwhile = kernel.work // _WORK_OF_A_TASK
+    worthwhile = kernel.work // 2 ** (Knobs(kernel.workload).get("task_size") or _TASK_SIZE)
     tasks = (
         1
         if isinstance(worthwhile, int) and worthwhile < 2
-        else maximum(minimum(worthwhile, TASKS), 1)
+        else maximum(minimum(minimum(worthwhile, MOST_TASKS), TASKS), 1)
     )
     return _Prepared(step, kernel, instance, tasks, scratch_bytes)

@@ -46,4 +46,7 @@ def _entry(symbol: str, frame: Frame) -> Entry:
     pairs = tuple(
         (graph.outputs.index(y), graph.inputs.index(x)) for y, x in graph.in_place.items()
     )
-    return Entry(symbol, inputs, outputs, weights, frame.table_size, faults, frame.calls, pairs)
+    remarks = tuple(graph.remarks)
+    return Entry(
+        symbol, inputs, outputs, weights, frame.table_size, faults, frame.calls, pairs, remarks
+    )

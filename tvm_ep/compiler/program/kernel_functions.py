@@ -1,4 +1,4 @@
-"""A kernel as a C function, `int kernel(const int64_t *arguments, task, tasks)`.
+"""A kernel as a C function, `int kernel(const int64_t *arguments, task, tasks, counters)`.
 
 Its tensors, where it starts in each, and its unknown sizes become arguments. So kernels that differ
 in nothing else are one function.
@@ -137,8 +137,9 @@ def _spell(kernel: Kernel) -> str:
 
 
 def emit_kernel(instance: Instance, target: Target) -> TirFunction:
-    code = CodeWriter(3, target)
-    address, code.task, code.tasks = code.arguments
+    code = CodeWriter(4, target)
+    address, code.task, code.tasks, code.counters = code.arguments
+    code.work = instance.kernel.work
     arguments = Pointer(address, "int64")
     for number, symbol in enumerate(instance.arguments, _SCRATCH_ARGUMENTS):
         code.bind(symbol, arguments[number])

@@ -8,8 +8,9 @@ from tvm_ep.compiler.ir.expr import Pointer, below, lift
 from tvm_ep.compiler.ir.sizes import Size
 from tvm_ep.compiler.tir import operations
 from tvm_ep.compiler.tir.code import CodeWriter
+from tvm_ep.compiler.tir.sharing import COUNTER_BYTES, MOST_TASKS
 
-_LAUNCH, _TASK = "tvm_ep_launch", "tvm_ep_task"
+_LAUNCH, _PARALLEL, _TASK = "tvm_ep_launch", "tvm_ep_parallel", "tvm_ep_task"
 _CLOCK_MONOTONIC = 1
 
 
@@ -27,14 +28,27 @@ def emit_launcher(kernels: Sequence[str], target: Target, profile: bool) -> list
         code.function.leave()
     started = _clock(code) if profile else 0
     with code.when(below(tasks, 2)):
-        code.call_symbol(_TASK, kernel, arguments, 0, 1)
-    # No register is used in the parallel loop: the tasks would share it.
-    with code.otherwise(), code.function.loop(code.size(tasks), parallel=True) as task:
-        values = code.size(kernel), code.size(arguments), task, code.size(tasks)
-        code.function.add(operations.extern(_TASK, "int32", *values))
+        code.call_symbol(_TASK, kernel, arguments, 0, 1, 0)
+    with code.otherwise():
+        words = COUNTER_BYTES // 8
+        counters = code.on_stack("int64", MOST_TASKS * words)
+        with code.loop(tasks) as number:
+            code.store(counters[number * words], lift(0))
+        code.call_symbol(_PARALLEL, kernel, arguments, tasks, counters.address)
     if profile:
         code.store(Pointer(timing, "int64")[0], lift(_clock(code) - started))
-    return [_emit_task(kernels, target), code.finish(_LAUNCH)]
+    return [_emit_task(kernels, target), _emit_parallel(target), code.finish(_LAUNCH)]
+
+
+def _emit_parallel(target: Target) -> Any:
+    """It uses no register, since the tasks would share it."""
+    code = CodeWriter(4, target)
+    kernel, arguments, tasks, counters = map(code.size, code.arguments)
+    with code.function.loop(tasks, parallel=True) as task:
+        code.function.add(
+            operations.extern(_TASK, "int32", kernel, arguments, task, tasks, counters)
+        )
+    return code.finish(_PARALLEL)
 
 
 def _clock(code: CodeWriter) -> Size:
@@ -44,7 +58,7 @@ def _clock(code: CodeWriter) -> Size:
 
 
 def _emit_task(kernels: Sequence[str], target: Target) -> Any:
-    code = CodeWriter(4, target)
+    code = CodeWriter(5, target)
     number, *arguments = code.arguments
 
     def search(first: int, end: int) -> None:

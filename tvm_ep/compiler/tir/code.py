@@ -22,10 +22,11 @@ from tvm_ep.compiler.ir.expr import (
     lift,
     node,
     reductions,
+    where,
 )
 from tvm_ep.compiler.ir.sizes import Axis, Shape, Size, Symbol
 from tvm_ep.compiler.ir.term import Term, parts, substitute, walk
-from tvm_ep.compiler.tir import operations
+from tvm_ep.compiler.tir import operations, sharing
 from tvm_ep.compiler.tir.function import Function
 from tvm_ep.compiler.tir.machine import Machine
 from tvm_ep.compiler.tir.math import POLYNOMIALS
@@ -56,6 +57,8 @@ class CodeWriter(Values):
         self.routines: dict[Routine, int] = {}  # those that it calls, with their arities
         self.task: Size = 0
         self.tasks: Size = 1
+        self.work: Size = 0  # of the whole kernel, in multiply-adds
+        self.counters: Size | None = None  # the address of the launch's, until they are used
         self.scratch_address: Size = 0
         self.scratch_bytes: Size = 0
 
@@ -86,8 +89,10 @@ class CodeWriter(Values):
             yield start
             return
         axis = Axis(extent)
+        counters, self.counters = self.counters, None  # they can count only once
         with self.function.loop(self._now(lift(extent))) as self.bound[axis]:
             yield start + axis
+        self.counters = counters
 
     def when(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
         if condition is TRUE:
@@ -106,15 +111,61 @@ class CodeWriter(Values):
             self.assign(going, condition)
 
     def share(self, count: Size) -> tuple[Size, Size]:
-        """This task's part of a range, as its start and length."""
+        """This task's even share of a range, as its start and length."""
         start = self.index(count * self.task // self.tasks)
         return start, self.index(count * (self.task + 1) // self.tasks - start)
 
     @contextlib.contextmanager
-    def shared(self, outer: Sequence[Size], inner: Size) -> Iterator[tuple[Shape, Size, Size]]:
-        """This task's part of a nest: each outer index, with its inner run's start and length."""
-        start, count = self.share(sizes.product(outer) * inner)
-        with self.when(below(0, count)):
+    def _pieces(self, count: Size, run: Size) -> Iterator[tuple[Size, Size]]:
+        """Loops over the parts of a range that this task takes. They end where runs do."""
+        counters, self.counters = self.counters, None
+        if counters is None:
+            yield self.share(count)
+            return
+        count, pieces = (
+            self.index(count),
+            self.index(sharing.pieces_of_a_share(self.work, self.tasks)),
+        )
+        shares = sizes.minimum(self.tasks, (pieces - 1) * sharing.HELPED_SHARES + 1)
+        with self.loop(sizes.minimum(shares, sharing.HELPED_SHARES)) as turn:
+            owner = self.index((self.task + turn) % self.tasks)
+            first, end = (self.index(count * (owner + i) // self.tasks) for i in (0, 1))
+            piece = self.variable(lift(-1))
+
+            def take() -> None:
+                with self.when(below(1, pieces)):
+                    counter = self.size(counters + owner * sharing.COUNTER_BYTES)
+                    self.assign(piece, lift(self._name(sharing.take_next(self.function, counter))))
+                with self.otherwise():
+                    self.assign(piece, piece + 1)
+
+            def edge(number: Size) -> Size:
+                even = self.index(first + (end - first) * number // pieces)
+                is_last = below(pieces - 1, number)
+                return self.integer(where(is_last, end, sizes.maximum(even // run * run, first)))
+
+            take()
+            with self.repeat(piece < pieces):
+                number = self.integer(piece)
+                start = edge(number)
+                yield start, self.index(edge(number + 1) - start)
+                take()
+
+    @contextlib.contextmanager
+    def shared(
+        self, outer: Sequence[Size], inner: Size, split_runs: bool = False
+    ) -> Iterator[tuple[Shape, Size, Size]]:
+        """Loops over this task's part of a nest: an outer index, and a run's start and length.
+
+        With `split_runs`, a run is cheap to start, so the pieces of the work may be shorter.
+        """
+        with (
+            self._pieces(sizes.product(outer) * inner, 1 if split_runs else inner) as (
+                start,
+                count,
+            ),
+            self.when(below(0, count)),
+        ):
             if sizes.product(outer) == 1:
                 yield (0,) * len(outer), start, count
                 return

@@ -88,7 +88,7 @@ def test_mat_mul_n_bits_rounds_only_at_level_4(depth, columns, bits, block, zero
         a = random(rows, depth)
         a[-1, :block] = 0
         assert_close(session.run(None, {"x0": a})[0], expected(a), tolerance=1e-5)
-    # REMARKS
+    assert not session.report().remarks
 
 
 def test_mat_mul_n_bits_in_float16_is_orts():
