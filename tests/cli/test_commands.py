@@ -78,11 +78,11 @@ def test_bench_fails_if_the_answers_differ(tvm_ep, model, dense, monkeypatch):
     assert "The answers DIFFER" in finished.out
 
 
-def deep_quantised(gain=1.0):
+def deep_quantised(gain=1.0, nudge=0.0):
     """Each layer passes on, and adds to, the rounding of those before it."""
     rng, weights, lines = np.random.default_rng(0), {}, []
     for i in range(16):
-        weights[f"w{i}"] = rng.standard_normal((64, 64), np.float32) * np.float32(0.2)
+        weights[f"w{i}"] = rng.standard_normal((64, 64), np.float32) * np.float32(0.24 + nudge)
         lines.append(
             f"q{i} = QuantizeLinear(x{i}, scale)  d{i} = DequantizeLinear(q{i}, scale)"
             f"  m{i} = MatMul(d{i}, w{i})  c{i} = Sin(m{i})  x{i + 1} = Abs(c{i})"
@@ -96,7 +96,7 @@ def test_bench_tells_the_noise_of_a_quantised_model_from_a_fault(
     tvm_ep, monkeypatch, gain, verdict
 ):
     onnx.save(deep_quantised(), "deep.onnx")
-    on_tvm, ours = bench.sessions.on_tvm, deep_quantised(gain).SerializeToString()
+    on_tvm, ours = bench.sessions.on_tvm, deep_quantised(gain, nudge=1e-7).SerializeToString()
     monkeypatch.setattr(bench.sessions, "on_tvm", lambda _, *rest: on_tvm(ours, *rest))
     finished = tvm_ep("bench", "deep.onnx", "--rounds", 1)
     assert f"The answers {verdict}" in finished.out

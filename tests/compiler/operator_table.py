@@ -36,7 +36,7 @@ _REFUSALS = {
     "Linear or cubic `Resize` of integers": 'Resize<mode="linear">(u, "", double)',
     "Cubic `GridSample`": 'GridSample<mode="cubic">(x, x)',
     "`TopK` with a large or unknown k": "TopK(x, number)",
-    "Depthwise `ConvTranspose` of 16 channels or more": "ConvTranspose<group=32>(x, kernel)",
+    "Dilated depthwise `ConvTranspose`": "ConvTranspose<group=32, dilations=[2, 2]>(x, kernel)",
     "`Exp` and `Tanh` of large float64 tensors": "Tanh(wide)",
     "`Mod` of large float tensors": "Mod<fmod=1>(x, x)",
     "`auto_pad` with dilation": 'Conv<auto_pad="SAME_UPPER", dilations=[2, 2]>(x, kernel)',

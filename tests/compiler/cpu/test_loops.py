@@ -41,7 +41,7 @@ def test_small_strides_and_reversal(length):
 def test_reductions_down_wide_columns():
     nodes = [f"{op}<keepdims=0>(x, axis)" for op in ("ReduceMean", "ReduceMax", "ReduceL2")]
     model = each("float[b, m, n] x", [*nodes, "ArgMin<axis=1>(x)"], axis=[1])
-    check(model, *({"x": random(*shape)} for shape in [(2, 43, 2100), (1, 5000, 3), (1, 1, 1)]))
+    check(model, *({"x": random(*shape)} for shape in [(2, 43, 8300), (1, 5000, 3), (1, 1, 1)]))
 
 
 @pytest.mark.parametrize(("k", "largest"), [(1, 1), (50, 1), (300, 0)])

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _FEWEST_ROWS = 32
 _ROWS_AT_ONCE = 8  # about as many streams as the hardware follows
 _MOST_PARTS = 512  # of a sum; with more it would drift
-_MOST_COLUMNS = 2048  # at once, so that their totals stay in the first-level cache
+_MOST_COLUMNS = 8192  # at once, so that their totals stay in the cache
 
 
 def column_reductions(code: CodeWriter, value: Expr, column: Axis) -> list[Expr]:

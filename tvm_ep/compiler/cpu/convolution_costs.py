@@ -8,7 +8,7 @@ from tvm_ep.compiler.cpu import planar, planar_phases, winograd
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.graph import Tensor, current
 from tvm_ep.compiler.ir.products import Convolution, TransposedConvolution
-from tvm_ep.compiler.ir.sizes import Size
+from tvm_ep.compiler.ir.sizes import Size, typical
 from tvm_ep.compiler.ir.windows import Window
 
 AnyConvolution = Convolution | TransposedConvolution
@@ -23,14 +23,12 @@ _TRANSFORMING = 16  # a point of a channel
 _INTERLEAVING = 10  # an output's phases
 _NARROWER = 0.6  # of the time in float32, with `matmul_precision`
 _MOST_TAPS = 512
+_LIKELY_SIDE, _LIKELY_LENGTH = 128, 512
 
 
 def _guess(size: Size, tensor: Tensor) -> int:
-    """Of an image's side. Networks halve an image as they double its channels."""
-    if isinstance(size, int):
-        return size
-    channels = tensor.shape[1] if isinstance(tensor.shape[1], int) else 64
-    return 512 if tensor.rank == 3 else min(max(3584 // max(channels, 1), 14), 56)
+    """Of an image's side, from a guess at those of the partition's inputs."""
+    return max(typical(size, _LIKELY_LENGTH if tensor.rank == 3 else _LIKELY_SIDE), 1)
 
 
 def _batch(tensor: Tensor) -> int:
@@ -48,7 +46,7 @@ def transposing(tensor: Tensor) -> float:
 
 def can_be_planar(conv: AnyConvolution) -> bool:
     x, w = conv.image, conv.weights
-    if x.dtype != "float32" or w.dtype != "float32" or getattr(conv, "zeros", None):
+    if x.dtype != "float32" or w.dtype != "float32":
         return False
     if not w.is_static or w.size == 0 or math.prod(w.static_shape[2:]) > _MOST_TAPS:
         return False
@@ -96,7 +94,10 @@ def _planar(
     vectors = max(min(vectors, pixels // lanes), 1)
     # A load that straddles two lines of the cache takes two turns.
     loads = vectors * (2 if windows[-1].taps > 1 else 1) + height / 2
-    products = filters * channels * taps * pixels * max(1.1, (loads + 1) / (height * vectors))
+    turns = max(1.1, (loads + 1) / (height * vectors))
+    if len(sides) > 1 and planar.shares_lines(filters, windows[-2]):
+        pixels, turns = lines * math.ceil(sides[-1] / lanes) * lanes, 1.3
+    products = filters * channels * taps * pixels * turns
     staged_lines = channels * lines * math.prod(len(each.starts) for each in splits)
     staging = staged_lines * (pitch * _STAGING + _STAGING_A_LINE)
     finishing = filters * lines * _FINISHING_A_ROW
@@ -123,6 +124,6 @@ def with_channels_last(conv: AnyConvolution, target: Target) -> float:
         if transforms:
             points = math.prod(each.size / each.outputs for each in transforms)
             products = points * (1.1 * channels * width + _TRANSFORMING * (channels + width))
-    if getattr(current().settings, "matmul_precision", "highest") != "highest" and channels >= 32:
+    if current().settings.matmul_precision != "highest" and channels >= 32:
         products *= _NARROWER
     return pixels * conv.groups * (products + taps * _POINTING + _FINISHING_A_ROW) + packing

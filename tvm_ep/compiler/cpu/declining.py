@@ -1,5 +1,6 @@
 """The steps at which ORT's kernels are much faster than ours."""
 
+from tvm_ep.compiler.cpu.planar_phases import can_convolve
 from tvm_ep.compiler.cpu.top_k import LARGEST_K
 from tvm_ep.compiler.ir.computation import Computation
 from tvm_ep.compiler.ir.loops import Loops
@@ -16,9 +17,10 @@ def reason_to_decline(computation: Computation) -> str:
         case TopK(place=k, column=candidates):
             if min(bounds(k.extent)[1], bounds(candidates.extent)[1]) > LARGEST_K:
                 return f"ORT is faster for a k that may pass {LARGEST_K}"
-        case TransposedConvolution(weights=w, groups=groups):
-            if groups >= _FEW_GROUPS and w.shape[:2] == (groups, 1):
-                return "ORT is faster when it is depthwise"
+        case TransposedConvolution(weights=w, windows=windows, groups=groups):
+            is_depthwise = groups >= _FEW_GROUPS and w.shape[:2] == (groups, 1)
+            if is_depthwise and not can_convolve(windows):
+                return "ORT is faster when it is depthwise, with gaps between its taps"
         case Loops(store=store, value=value) if typical(store.args[0].size) >= _WORTH_A_PARTITION:
             is_alone = all(getattr(operand, "op", "") == "load" for operand in value.args)
             if value.op in ("exp", "tanh") and value.dtype == "float64" and is_alone:

@@ -8,9 +8,10 @@ the gaps between the lines are thrown away.
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
 _MOST_FILTERS, _MOST_VECTORS = 6, 8  # of a register tile
+_MOST_LINE_TAPS = 11  # whose weights are in registers
 _SUMS = 4096  # of a block, for a tile's filters. They stay in the first-level cache
 _MOST_PIXELS = 2048
 _SHORTEST_LINE = 64  # that is cut from a longer one
@@ -141,10 +143,16 @@ class Planar(Kernel):
         # Staged inputs must stay in the second-level cache, if many tiles will read them.
         pixels = max(code.target.cache_bytes // 16 // planes, tile * (1 if height > 4 else 2))
         pixels = min(pixels, _SUMS // height, _MOST_PIXELS) // tile * tile
-        widest = max(pixels // code.wide * code.lanes, _SHORTEST_LINE) if down.halo else pixels
+        widest = (
+            max(pixels // (3 * code.wide) * code.lanes, _SHORTEST_LINE) if down.halo else pixels
+        )
         columns = _even_part(self.output.extent, widest, code.lanes)
         pitch = columns + across.halo
-        lines = _even_part(self.line.extent, maximum((pixels + across.halo) // pitch, 1), 1)
+        most_lines = maximum((pixels + across.halo) // pitch, 1)
+        lines = _even_part(self.line.extent, most_lines, 1)
+        if shares_lines(height, self.line_window):  # whole tiles, if there is room for one
+            lines = minimum(maximum(most_lines // _MOST_VECTORS, 1) * _MOST_VECTORS, most_lines)
+            lines = maximum(minimum(lines, self.line.extent), 1)
         longest = min(bounds(pitch)[1], widest + across.halo)
         flat = min(bounds(lines * pitch)[1], max(pixels + across.halo, longest))
         plane = int(flat + down.halo * longest + across.halo)
@@ -184,10 +192,16 @@ class Planar(Kernel):
                 first, count = tile * height, minimum(filters - tile * height, height)
                 weights = substitute(first_weight, at | {self.filter: first})
                 operands = staged.address, distances.address, weights, filter_pitch, sums.address
-                for rows in sorted({height, filters % height or height}):
-                    with code.when(below(count, rows + 1) & below(rows - 1, count)):
-                        routine = _Sums(rows, vectors, len(taps))
-                        code.call(routine, length, self._layers, layer, block.flat, *operands)
+                if shares_lines(filters, self.line_window):
+                    by_lines = _LineSums(
+                        down.places, self.window.taps, len(across.starts) * block.plane
+                    )
+                    code.call(by_lines, lines, columns, block.pitch, self._layers, layer, *operands)
+                else:
+                    for rows in sorted({height, filters % height or height}):
+                        with code.when(below(count, rows + 1) & below(rows - 1, count)):
+                            routine = _Sums(rows, vectors, len(taps))
+                            code.call(routine, length, self._layers, layer, block.flat, *operands)
                 with code.loop(count) as i, code.loop(lines) as line:
                     own = at | {self.filter: first + i, self.line: top + line}
                     for j in code.vectors(columns, code.width_for(self.value, columns)):
@@ -262,12 +276,8 @@ class _Sums:
     taps: int
 
     def emit(self, code: CodeWriter, length: Size, *operands: Size) -> None:
-        with code.loop(length // self.vectors) as tile:
-            self._tile(code, tile * self.vectors, self.vectors, *operands)
-        rest = code.index(length % self.vectors)
-        for bit in reversed(range((self.vectors - 1).bit_length())):
-            with code.when(below(0, rest // 2**bit % 2)):
-                self._tile(code, length - rest % 2 ** (bit + 1), 2**bit, *operands)
+        for first, count in _in_tiles(code, length, self.vectors):
+            self._tile(code, first, count, *operands)
 
     def _tile(self, code: CodeWriter, first: Size, vectors: int, *operands: Size) -> None:
         layers, layer_pitch, sums_pitch, staged, distances, weights, pitch, sums = operands
@@ -289,6 +299,63 @@ class _Sums:
         places = (i * sums_pitch + j for i in range(self.filters) for j in columns)
         for place, total in zip(places, totals, strict=True):
             code.store(Pointer(sums, "float32")[place], total)
+
+
+@dataclass(frozen=True)
+class _LineSums:
+    """Of one filter. A tile is a vector of each of several lines, which share their loads."""
+
+    line_taps: tuple[tuple[int, int], ...]  # as `Taps.places`
+    taps: int  # along a line
+    phase_pitch: int
+
+    def emit(self, code: CodeWriter, lines: Size, columns: Size, *operands: Size) -> None:
+        for first, count in _in_tiles(code, lines, _MOST_VECTORS):
+            # A line's last vector may reach into the next line, and gives the same sums there.
+            with code.loop(ceildiv(columns, code.lanes)) as vector:
+                self._tile(code, first, count, vector * code.lanes, *operands)
+
+    def _tile(
+        self, code: CodeWriter, line: Size, count: int, column: Size, *operands: Size
+    ) -> None:
+        pitch, layers, layer_pitch, staged, distances, weights, _, sums = operands
+        lane, corner = code.lane(code.lanes, code.lanes), code.index(line * pitch + column)
+        totals = code.variables([const(0, "float32")] * count, lane)
+        with code.loop(layers) as layer, code.loop(self.taps) as tap:
+            first_phase, first_shift = self.line_taps[0]  # whose taps come first in the table
+            distance = code.integer(Pointer(distances, "int64")[tap])
+            distance -= first_phase * self.phase_pitch + first_shift * pitch
+            inputs = Pointer(staged, "float32") + code.index(
+                layer * layer_pitch + distance + corner
+            )
+            first = Pointer(weights, "float32") + (layer * len(self.line_taps) * self.taps + tap)
+            own = code.variables([first[i * self.taps] for i in range(len(self.line_taps))], lane)
+            uses = collections.defaultdict(list)
+            for weight, (phase, shift) in zip(own, self.line_taps, strict=True):
+                for i, total in enumerate(totals):
+                    uses[phase, i + shift].append((weight, total))
+            for phase, i in sorted(uses):
+                pixel = code.variable(inputs[phase * self.phase_pitch + i * pitch + lane])
+                for weight, total in uses[phase, i]:
+                    code.assign(total, fma(pixel, weight, total))
+        for i, total in enumerate(totals):
+            code.store(Pointer(sums, "float32")[corner + i * pitch + lane], total)
+
+
+def _in_tiles(code: CodeWriter, length: Size, most: int) -> Iterator[tuple[Size, int]]:
+    """Each tile's start and length. The rest is taken in powers of two."""
+    with code.loop(length // most) as tile:
+        yield tile * most, most
+    rest = code.index(length % most)
+    for bit in reversed(range((most - 1).bit_length())):
+        with code.when(below(0, rest // 2**bit % 2)):
+            yield length - rest % 2 ** (bit + 1), 2**bit
+
+
+def shares_lines(filters: int, line_window: Window) -> bool:
+    """Whether `_LineSums` suits it. A lone filter would otherwise load for every multiply-add."""
+    is_near = 0 < Taps.of(line_window).halo < line_window.taps * 2
+    return filters == 1 and is_near and line_window.taps <= _MOST_LINE_TAPS
 
 
 def is_pointwise(x: Tensor, windows: Sequence[Window]) -> bool:

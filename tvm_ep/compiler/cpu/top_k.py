@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Kernel
 from tvm_ep.compiler.ir.expr import Expr, Pointer, apply, below, const, lift, reduce, where
-from tvm_ep.compiler.ir.sizes import Axis, Size, bounds, ceildiv, minimum, round_up
+from tvm_ep.compiler.ir.sizes import Size, bounds, ceildiv, minimum, round_up
 from tvm_ep.compiler.ir.term import substitute
 from tvm_ep.compiler.ir.top_k import TopK
 
@@ -35,14 +35,11 @@ class InsertionTopK(TopK, Kernel):
     def emit(self, code: CodeWriter) -> None:
         k, length = self.place.extent, self.column.extent
         position_type = "int32" if bounds(length)[1] < 2**31 else "int64"
-        # With a vector to spare on each side, so that whole ones can be moved down a place.
-        room = k + 2 * code.lanes
-        values, positions = (
-            code.scratch(dtype, room) + code.lanes for dtype in (self.value.dtype, position_type)
-        )
+        room = round_up(k, code.lanes)
+        values, positions = code.scratch(self.value.dtype, room), code.scratch(position_type, room)
         start, count = code.share(self.row.extent)
         with code.when(below(0, k)), code.loop(count, start) as row:
-            for place in code.vectors(round_up(k, code.lanes)):
+            for place in code.vectors(room):
                 code.store(positions[place], const(_EMPTY, position_type))
             self._scan(code, values, positions, row)
             for place in code.vectors(k):
@@ -73,20 +70,24 @@ class InsertionTopK(TopK, Kernel):
         self, code: CodeWriter, values: Pointer, positions: Pointer, candidate: Expr, column: Size
     ) -> None:
         """Each entry that it beats moves down a place. No branch depends on the values."""
-        lane = code.lane(self.place.extent, code.lanes)
-        width = lane.extent if isinstance(lane, Axis) else 1
+        width, lane = code.lanes, code.lane(code.lanes, code.lanes)
         vectors = ceildiv(minimum(column + 1, self.place.extent), width)
+        lists, entry = (values, positions), (candidate, lift(column, positions.dtype))
+        # Shifted in registers, since a load that straddles two recent stores would stall.
+        above = code.variables([candidate, const(0, positions.dtype)], lane)
         with code.loop(vectors) as number:
-            place = (vectors - 1 - number) * width + lane
-            gives_way, above_gives_way = (
-                self._beats(candidate, values[at]) | positions[at].equals(_EMPTY)
-                for at in (place, place - 1)
-            )
-            above_gives_way &= lift(place, "int32") > 0
-            pairs = (values, candidate), (positions, lift(column, positions.dtype))
-            moved = [
-                where(gives_way, where(above_gives_way, old[place - 1], new), old[place])
-                for old, new in pairs
+            place = number * width + lane
+            old = code.variables([each[place] for each in lists])
+            shifted = [
+                code.shuffle(before, own, range(width - 1, 2 * width - 1))
+                for before, own in zip(above, old, strict=True)
             ]
-            for (old, _), new in zip(pairs, code.variables(moved), strict=True):
-                code.store(old[place], new)
+            gives_way, above_gives_way = (
+                self._beats(candidate, value) | position.equals(_EMPTY)
+                for value, position in (old, shifted)
+            )
+            for each, own, moved, new, carried in zip(
+                lists, old, shifted, entry, above, strict=True
+            ):
+                code.store(each[place], where(gives_way, where(above_gives_way, moved, new), own))
+                code.assign(carried, own)

@@ -319,10 +319,10 @@ def unravel(flat: Size, shape: Sequence[Size]) -> Shape:
     return tuple(index)
 
 
-def typical(size: Size) -> int:
+def typical(size: Size, unknown: int = TYPICAL_SIZE) -> int:
     """The value that a size would have if every unknown had the typical size."""
     value = rewrite(
-        size, lambda term, _: None if isinstance(term, Polynomial | SizeFunction) else TYPICAL_SIZE
+        size, lambda term, _: None if isinstance(term, Polynomial | SizeFunction) else unknown
     )
     assert isinstance(value, int)
     return value

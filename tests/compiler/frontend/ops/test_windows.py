@@ -69,6 +69,18 @@ def test_nearest_resize_rounds_ties_by_its_mode():
     check(model, *images((8, 7)), exact=True)
 
 
+@pytest.mark.parametrize("coordinates", ["half_pixel", "asymmetric"])
+def test_nearest_resize_that_repeats_or_skips(coordinates):
+    attribute = f'coordinate_transformation_mode="{coordinates}"'
+    nodes = [
+        f'Resize<nearest_mode="{mode}", {attribute}>(x, "", {by})'
+        for mode in ("round_prefer_floor", "round_prefer_ceil", "floor")
+        for by in ("up", "down")
+    ]
+    scales = {"up": np.float32([1, 1, 3, 2]), "down": np.float32([1, 1, 0.25, 0.5])}
+    check(each("float[2, 6, h, w] x", nodes, **scales), *images((9, 37), (4, 2)), exact=True)
+
+
 def test_linear_and_cubic_resize_in_each_coordinate_mode():
     nodes = [
         f'Resize<mode="{mode}", coordinate_transformation_mode="{coordinates}">(x, "", scales)'

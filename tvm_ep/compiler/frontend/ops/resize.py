@@ -13,7 +13,7 @@ from tvm_ep.compiler.frontend.ops.registry import lowers
 from tvm_ep.compiler.frontend.signature import ANY, FLOATS
 from tvm_ep.compiler.ir.expr import Expr, apply, as_index, clamp, const, lift, reduce, where
 from tvm_ep.compiler.ir.graph import Tensor, sizes
-from tvm_ep.compiler.ir.sizes import Size, minimum
+from tvm_ep.compiler.ir.sizes import Size, minimum, never_negative
 from tvm_ep.compiler.ir.tensors import compute, replaced
 
 _SHORT_NUMERATOR = 64  # times any real size, such a scale is exact in float32
@@ -38,6 +38,10 @@ class _Stretch:
     @property
     def scale(self) -> Expr:
         return _real(self.new) / _real(self.old) if self.factor is None else _real(self.factor)
+
+    @property
+    def may_shrink(self) -> bool:
+        return self.factor < 1 if self.factor else not never_negative(self.new - self.old)
 
     def coordinate(self, index: Size) -> Expr:
         """Where an output lies on the input."""
@@ -69,13 +73,28 @@ _ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
 }
 
 
+def _regular_sources(each: _Stretch, rounding: str) -> Callable[[Size], Size] | None:
+    """Where inputs are simply repeated or skipped, no table is needed, and so no gather."""
+    if not each.factor:
+        return None
+    repeats, step = int(each.factor), int(1 / each.factor)
+    is_centred = each.transformation == "half_pixel" and rounding.startswith("round")
+    if repeats == each.factor and each.new == each.old * repeats:
+        starts_plain = rounding == "floor" or (repeats, rounding) == (2, "round_prefer_floor")
+        is_plain = each.transformation == "asymmetric" and starts_plain
+        return (lambda i: i // repeats) if is_plain or is_centred else None
+    if step * each.factor == 1 and step.bit_count() == 1 and each.new == each.old // step:
+        if is_centred:  # halfway between two inputs
+            return lambda i: i * step + step // 2 - (rounding == "round_prefer_floor")
+        return (lambda i: i * step) if each.transformation == "asymmetric" else None
+    return None
+
+
 def _nearest(x: Tensor, stretches: Sequence[_Stretch], rounding: str) -> Tensor:
     def source(each: _Stretch) -> Callable[[Size], Size]:
-        repeats = int(each.factor or 0)
-        is_plain = (each.transformation, rounding) == ("asymmetric", "floor")
-        if is_plain and repeats == each.factor and each.new == each.old * repeats:
-            return lambda i: i // repeats
         mode = rounding or ("ceil" if (each.factor or 1) < 1 else "floor")  # before opset 11
+        if regular := _regular_sources(each, mode):
+            return regular
         table = compute([each.new], lambda i: each.on_image(_ROUNDINGS[mode](each.coordinate(i))))
         return lambda i: as_index(table[i])
 
@@ -184,7 +203,12 @@ def resize(
     chosen = range(x.rank) if axes is None else as_axes(axes, x.rank)
     old, is_cropped = [x.shape[axis] for axis in chosen], transformation == "tf_crop_and_resize"
     if target and target.size != 0:
-        plans = _fit(old, as_shape(target), keep_aspect_ratio_policy)
+        lengths = list(as_shape(target))
+        # A fixed size in the place of a free batch is nearly always the batch's own.
+        is_image = x.rank > 3 and chosen[0] == 0 and keep_aspect_ratio_policy == "stretch"
+        if is_image and sizes().usually_equal(old[:1], lengths[:1]):
+            lengths[0] = old[0]
+        plans = _fit(old, lengths, keep_aspect_ratio_policy)
     else:
         factors = as_floats(scales or (), "list of scales")
         plans = [(_scaled(size, factor), factor) for size, factor in zip(old, factors, strict=True)]
@@ -206,7 +230,7 @@ def resize(
         supported_if(x.dtype in FLOATS, "integers are only resized to the nearest")
         y, cubic = x, cubic_coeff_a if mode == "cubic" else None
         # The last axis needs gathers, so it goes while y is smallest.
-        shrinks = [each for each in stretches if (each.factor or 1) < 1]
+        shrinks = [each for each in stretches if each.may_shrink]
         for each in (*shrinks, *(each for each in stretches[::-1] if each not in shrinks)):
             y = _interpolate(y, each, cubic, antialias, exclude_outside)
     return _extrapolate(y, stretches, extrapolation_value) if is_cropped else y
