@@ -18,7 +18,7 @@ _MARK = "<!-- Generated from here on, by `python -m tests.compiler.operator_tabl
 _LISTED_OPSET = 23  # the newest that every supported version of onnx knows
 _TYPE_SETS = {ANY: "any", NUMBERS: "numbers", FLOATS: "floats", INTEGERS: "integers"}
 _INPUTS = """float[n, 32, h, w] x, double[n, n] wide, float[4] floats, int64[1] number, bool flag,
-    uint8[1, 1, 2, 2] u"""
+    uint8[1, 1, 2, 2] u, float[1, 131, 1] signal"""
 _WEIGHTS = {
     "kernel": np.ones((32, 1, 3, 3), "float32"),
     "odd": np.float32([1, 1, 0.7, 0.7]),
@@ -35,6 +35,8 @@ _REFUSALS = {
     "`Resize` of a free size, by a scale that float32 rounds": 'Resize(x, "", odd)',
     "Linear or cubic `Resize` of integers": 'Resize<mode="linear">(u, "", double)',
     "Cubic `GridSample`": 'GridSample<mode="cubic">(x, x)',
+    "`DFT` or `STFT` of a free length": "DFT(x)",
+    "`DFT` or `STFT` of over 32,768 points, or with a prime factor over 128": "DFT(signal)",
     "`TopK` with a large or unknown k": "TopK(x, number)",
     "Dilated depthwise `ConvTranspose`": "ConvTranspose<group=32, dilations=[2, 2]>(x, kernel)",
     "`Exp` and `Tanh` of large float64 tensors": "Tanh(wide)",

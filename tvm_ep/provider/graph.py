@@ -90,12 +90,12 @@ class _Reader:
 
     def _read_node(self, handle: Handle, graph: GraphProto, scope: _Scope) -> NodeProto:
         node = graph.node.add(
-            name=api.text("Node_GetName", handle),
-            op_type=api.text("Node_GetOperatorType", handle),
-            domain=api.text("Node_GetDomain", handle),
+            name=values.text("Node_GetName", handle),
+            op_type=values.text("Node_GetOperatorType", handle),
+            domain=values.text("Node_GetDomain", handle),
         )
         self._domains.add(node.domain)
-        if owner := api.text("Node_GetEpName", handle):
+        if owner := values.text("Node_GetEpName", handle):
             is_nested = len(scope.maps) > 1
             self._obstacle = (
                 f"{owner} took nodes inside it" if is_nested else f"{owner} is listed before TVM"
@@ -195,11 +195,13 @@ def _subgraph_handles(node: Handle) -> list[tuple[str, Handle]]:
         return []
     graphs, names = (c_void_p * count)(), (c_char_p * count)()
     api.call("Node_GetSubgraphs", node, graphs, count, names)
-    return sorted((name.decode(), graph) for name, graph in zip(names, graphs, strict=True))
+    return sorted((values.as_text(name), graph) for name, graph in zip(names, graphs, strict=True))
 
 
 def _opsets(graph: Handle) -> dict[str, int]:
     count = api.get("Graph_GetNumOperatorSets", graph, kind=c_size_t)
     domains, versions = (c_char_p * count)(), (c_int64 * count)()
     api.call("Graph_GetOperatorSets", graph, domains, versions, count)
-    return {domain.decode(): version for domain, version in zip(domains, versions, strict=True)}
+    return {
+        values.as_text(domain): version for domain, version in zip(domains, versions, strict=True)
+    }

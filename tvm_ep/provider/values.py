@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 from ctypes import byref, c_bool, c_char_p, c_int, c_int64, c_size_t
 from enum import IntEnum
 from pathlib import Path
@@ -18,6 +19,8 @@ from tvm_ep.runtime.weight_files import find_in_file
 from tvm_ep.runtime.weights import Weight
 
 _TENSOR = 1  # of ORT's ONNXType
+_NOT_TEXT = re.compile("[\udc80-\udcff\ufffd]")
+_ESCAPED_BYTE = re.compile("\ufffd([0-9a-f]{2})".encode())
 
 
 class AttributeKind(IntEnum):
@@ -33,9 +36,30 @@ class AttributeKind(IntEnum):
     TENSOR = 8
 
 
+def as_text(name: bytes) -> str:
+    """ORT takes any bytes for a name, and protobuf only UTF-8. `as_bytes` undoes this."""
+    text = name.decode(errors="surrogateescape")
+    if text.isascii():
+        return text
+    return _NOT_TEXT.sub(
+        lambda found: "".join(
+            f"\ufffd{byte:02x}" for byte in found[0].encode(errors="surrogateescape")
+        ),
+        text,
+    )
+
+
+def as_bytes(text: str) -> bytes:
+    return _ESCAPED_BYTE.sub(lambda found: bytes.fromhex(found[1].decode()), text.encode())
+
+
+def text(getter: str, owner: Handle) -> str:
+    return as_text(api.get(getter, owner, kind=c_char_p) or b"")
+
+
 def name_of(info: Handle | None) -> str:
     """Empty for an optional input or output that is left out."""
-    return api.text("GetValueInfoName", info) if info else ""
+    return text("GetValueInfoName", info) if info else ""
 
 
 def is_constant(info: Handle) -> bool:
@@ -70,7 +94,7 @@ def describe(info: Handle, into: onnx.ValueInfoProto) -> None:
         if size >= 0:
             dimension.dim_value = size
         elif symbol:
-            dimension.dim_param = symbol.decode(errors="replace")
+            dimension.dim_param = as_text(symbol)
 
 
 def header(value: Handle) -> TensorProto:
@@ -118,7 +142,7 @@ def borrow_weight(name: str, info: Handle, model_folder: Path) -> Weight:
 def attribute_handles(node: Handle) -> dict[str, Handle]:
     """Sorted, as ORT's order changes from run to run and ours goes into cache keys."""
     handles = api.handles("Node_GetAttributes", node)
-    return dict(sorted((api.text("OpAttr_GetName", handle), handle) for handle in handles))
+    return dict(sorted((text("OpAttr_GetName", handle), handle) for handle in handles))
 
 
 def read_attribute(name: str, handle: Handle) -> AttributeProto | None:

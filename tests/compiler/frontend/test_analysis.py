@@ -4,9 +4,10 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 
-from tests.support import check, parse, random
+from tests.support import check, cpu_session, parse, random
 from tvm_ep.compiler.frontend.analysis import analyse
 
 
@@ -74,3 +75,34 @@ def test_scales_that_are_known_stay_so_in_a_later_partition():
     )
     fixed = {"input_names": "x", "input_shapes": "[1 1 2 4]"}
     check(model, {"x": random(1, 1, 2, 4)}, on_cpu=["RandomUniformLike"], **fixed)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "declined"),
+    [
+        ("s = Unsqueeze(h, axes)", "Unsqueeze"),
+        ("s = ReduceSum<keepdims=0>(h, axes)", "ReduceSum"),
+        ("u = Unsqueeze(h, zero)  s = Squeeze(u)", "Squeeze"),
+        ("size = Size(h)  s = HannWindow(size)", "HannWindow"),
+        ('s = STFT(h, two, "", two)', "STFT"),
+        ("s = ai.onnx.ml.LinearRegressor<coefficients=[1.0, 2.0, 3.0, 4.0]>(h)", "LinearRegressor"),
+        ("u = Gather(h, two) s = ai.onnx.ml.ArrayFeatureExtractor(u, zero)", ""),
+        ("s = com.microsoft.UnfoldTensor<size=2>(h)", "UnfoldTensor"),
+    ],
+)
+def test_the_rank_of_a_declined_nodes_result_is_ours_to_infer(nodes, declined):
+    text = f"g (float[n, 4] x, int64[1] axes) => (y) {{ h = Tanh(x) {nodes} y = Exp(s) }}"
+    model = parse(text, zero=np.array([0]), two=np.array(2))
+    (y,) = cpu_session(model).run(None, {"x": random(3, 4), "axes": np.array([1])})
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("s", 1, None))  # as ORT does
+    analysis = analyse(model, [declined])
+    assert len(analysis.describe("y").type.tensor_type.shape.dim) == y.ndim
+
+
+def test_a_guess_that_the_next_nodes_do_not_fit_is_made_again():
+    model = parse(
+        "g (float[n, 4] x) => (y) { s = custom.Unknown(x) a = Relu(s) y = Conv(a, w) }",
+        w=random(2, 3, 1, 1),
+    )
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("s", 1, None))
+    assert [bool(verdict.reason) for verdict in analyse(model).verdicts] == [True, False, False]

@@ -374,6 +374,13 @@ def cumulative_sum(s, x):
     return s.add("CumSum", x, np.array(s.axis(x.rank)), exclusive=exclusive, reverse=reverse)
 
 
+@generates("reduction", FLOAT, ranks=(2, 3), fixed_axes=(1,), least=1, smooth=False)
+def fourier_transform(s, x):
+    signal, inverse = s.add("Unsqueeze", x, axes=[-1]), s.integer(0, 1)
+    length, onesided = np.array(s.pick(1, 2, 4, 8)), (1 - inverse) * s.integer(0, 1)
+    return s.add("DFT", signal, length, axis=np.array(1), inverse=inverse, onesided=onesided)
+
+
 @generates("normalisation")
 def softmax(s, x):
     return s.add(s.pick("Softmax", "Softmax", "LogSoftmax"), x, axis=s.pick(-1, s.axis(x.rank)))

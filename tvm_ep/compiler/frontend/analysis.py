@@ -1,7 +1,7 @@
 """Says which nodes of a graph can be compiled, by lowering them. It does not import TVM."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -17,6 +17,7 @@ from tvm_ep.compiler.ir.graph import Graph, Tensor
 _log = logging.getLogger(__name__)
 
 _LIKELY_RANKS = (2, 3, 4, 1, 0, 5)
+_MOST_SECOND_GUESSES = 4  # each may lower the graph once for every rank
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,15 @@ class Verdict:
 
 
 class Analysis:
-    def __init__(self, model: onnx.ModelProto, exclude: Collection[str], rank: int) -> None:
-        """`rank` is the guess for inputs that declare none."""
+    def __init__(
+        self, model: onnx.ModelProto, exclude: Collection[str], ranks: Mapping[str, int]
+    ) -> None:
+        """`ranks` are guesses for tensors whose rank is not known."""
         body = model.graph
+        self.ranks = ranks
         self.mismatches = 0
+        self.suspects: list[str] = []  # the guesses that came last before each mismatch
+        self._latest_guess: dict[str, str] = {}  # on the way to each tensor
         self._opsets = model.opset_import
         infos = (*body.value_info, *body.output, *body.input)
         self._declared = {info.name: info.type for info in infos}
@@ -43,7 +49,7 @@ class Analysis:
         self._scope: Scope = {}
         with self._graph.building():
             for info in true_inputs(body):
-                self._take(info.name, _with_rank(info.type, rank))
+                self._take(info.name, _with_rank(info.type, ranks.get(info.name)))
             self._lowering.add_constants(body, self._scope)
             self.verdicts = tuple(map(self._judge, body.node))
         self._graph.steps.clear()
@@ -67,7 +73,9 @@ class Analysis:
     def _judge(self, node: onnx.NodeProto) -> Verdict:
         consulted, origins = self._graph.sizes.consulted, self._lowering.origins
         consulted.clear()
-        first_step = len(self._graph.steps)
+        first_step, mismatches = len(self._graph.steps), self.mismatches
+        guess = next(filter(None, map(self._latest_guess.get, node.input)), "")
+        self._latest_guess |= dict.fromkeys(filter(None, node.output), guess)
         try:
             self._lowering.lower(node, self._scope)
             self._check_types(node)
@@ -87,8 +95,12 @@ class Analysis:
             return Verdict(None, after, is_trivial, tuple(steps))
         for name in node.output:
             self._scope.pop(name, None)
-        for name, kind in infer_results(node, self.describe, self._opsets).items():
-            self._take(name, kind)
+        if guess and self.mismatches > mismatches:
+            self.suspects.append(guess)
+        kinds, guessed = infer_results(node, self.describe, self._opsets)
+        for name, kind in kinds.items():
+            self._take(name, _with_rank(kind, self.ranks.get(name)))
+        self._latest_guess |= {name: name for name in guessed}
         return Verdict(reason)
 
     def _check_types(self, node: onnx.NodeProto) -> None:
@@ -106,8 +118,8 @@ def _lacks_rank(kind: onnx.TypeProto) -> bool:
     return kind.HasField("tensor_type") and not signature.has_rank(kind)
 
 
-def _with_rank(kind: onnx.TypeProto, rank: int) -> onnx.TypeProto:
-    if not _lacks_rank(kind):
+def _with_rank(kind: onnx.TypeProto, rank: int | None) -> onnx.TypeProto:
+    if rank is None:
         return kind
     return onnx.helper.make_tensor_type_proto(kind.tensor_type.elem_type, [None] * rank)
 
@@ -116,11 +128,21 @@ def analyse(model: onnx.ModelProto, exclude: Collection[str] = ()) -> Analysis:
     """`exclude` holds operator types and node names.
 
     Inputs that declare no rank, as a loop body's often do, get the one that fits the most nodes.
+    So does a declined node's result, if the nodes after it do not fit the first guess.
     """
-    is_guessing = any(_lacks_rank(info.type) for info in true_inputs(model.graph))
-    attempts = []
-    for rank in _LIKELY_RANKS:
-        attempts.append(Analysis(model, exclude, rank))
-        if not (is_guessing and attempts[-1].mismatches):
-            break
-    return min(attempts, key=lambda analysis: analysis.mismatches)
+
+    def best_for(names: Sequence[str], others: Mapping[str, int]) -> Analysis:
+        attempts = []
+        for rank in _LIKELY_RANKS:
+            attempts.append(Analysis(model, exclude, {**others, **dict.fromkeys(names, rank)}))
+            if not (names and attempts[-1].mismatches):
+                break
+        return min(attempts, key=lambda analysis: analysis.mismatches)
+
+    best = best_for([info.name for info in true_inputs(model.graph) if _lacks_rank(info.type)], {})
+    doubted: set[str] = set()
+    for _ in range(_MOST_SECOND_GUESSES):
+        if name := next((each for each in best.suspects if each not in doubted), None):
+            doubted.add(name)
+            best = min(best, best_for([name], best.ranks), key=lambda each: each.mismatches)
+    return best

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import onnx
 
-from tvm_ep.compiler.frontend.signature import has_rank
+from tvm_ep.compiler.frontend.result_shapes import Dims, result_shapes
+from tvm_ep.compiler.frontend.signature import has_rank, known_integers
 
 _log = logging.getLogger(__name__)
 
@@ -20,17 +21,43 @@ def infer_results(
     node: onnx.NodeProto,
     describe: Callable[[str], onnx.ValueInfoProto],
     opsets: Sequence[onnx.OperatorSetIdProto],
-) -> dict[str, onnx.TypeProto]:
-    """The type of each output. `describe` gives what is known or declared of any value."""
+) -> tuple[dict[str, onnx.TypeProto], set[str]]:
+    """The type of each output, and the outputs whose rank is only a guess.
+
+    `describe` gives what is known or declared of any value.
+    """
     inferred = _by_onnx(node, describe, opsets)
     operands = [describe(name).type for name in node.input]
-    results = {}
+    ruled = result_shapes(node, list(map(_dims, operands)))
+    results, guessed = {}, set()
     for number, name in enumerate(node.output):
-        if name:
-            kind = results[name] = _merged(inferred.get(name), describe(name).type)
-            if kind.HasField("tensor_type") and not has_rank(kind):
-                _borrow_rank(kind, _look_alikes(node, number, operands))
-    return results
+        if not name:
+            continue
+        kind = results[name] = _merged(inferred.get(name), describe(name).type)
+        if not kind.HasField("tensor_type"):
+            continue
+        if number < len(ruled) and not (has_rank(kind) and node.domain == ""):
+            _impose(kind, ruled[number])
+        elif not has_rank(kind):
+            _borrow_rank(kind, _look_alikes(node, number, operands))
+            guessed.add(name)
+    return results, guessed
+
+
+def _dims(kind: onnx.TypeProto) -> Dims | None:
+    dims = kind.tensor_type.shape.dim
+    return (
+        [d.dim_value if d.HasField("dim_value") else None for d in dims] if has_rank(kind) else None
+    )
+
+
+def _impose(kind: onnx.TypeProto, dims: Dims) -> None:
+    """What was inferred stays, if it has the right rank."""
+    if not has_rank(kind) or len(kind.tensor_type.shape.dim) != len(dims):
+        kind.CopyFrom(onnx.helper.make_tensor_type_proto(kind.tensor_type.elem_type, dims))
+    for dim, size in zip(kind.tensor_type.shape.dim, dims, strict=True):
+        if size is not None and not dim.HasField("dim_value"):
+            dim.dim_value = size
 
 
 def _by_onnx(
@@ -42,6 +69,9 @@ def _by_onnx(
     graph = model.graph
     graph.node.append(node)
     graph.input.extend(map(describe, dict.fromkeys(_outer_names(node))))
+    for info in graph.input:
+        if (values := known_integers(info)) is not None:  # such as axes
+            graph.initializer.append(onnx.numpy_helper.from_array(values, info.name))
     if node.op_type == "Loop":  # ONNX does not tell the body what the carried values look like
         body = graph.node[0].attribute[0].g
         for info, name in zip(body.input[2:], node.input[2:], strict=False):
@@ -70,7 +100,8 @@ def _merged(inferred: onnx.TypeProto | None, declared: onnx.TypeProto) -> onnx.T
     kind.CopyFrom(inferred)
     ours, theirs = (each.tensor_type.shape.dim for each in (kind, declared))
     for axis, dim in enumerate(ours):
-        if dim.dim_param.startswith(_INVENTED) or not dim.WhichOneof("value"):
+        # Some of ONNX's rules compute with a free size as if it were 0.
+        if dim.dim_param.startswith(_INVENTED) or not (dim.dim_param or dim.dim_value):
             dim.Clear()
             if len(ours) == len(theirs):
                 dim.CopyFrom(theirs[axis])

@@ -10,6 +10,7 @@ import onnx
 
 from tvm_ep.compiler.frontend import signature
 from tvm_ep.compiler.frontend.ops import control
+from tvm_ep.compiler.frontend.ops.keywords import checked_keywords
 from tvm_ep.compiler.frontend.ops.registry import operator_for
 from tvm_ep.compiler.ir.assumptions import Assumptions, MismatchError, UnsupportedError
 from tvm_ep.compiler.ir.graph import Graph, Tensor, weight
@@ -60,6 +61,7 @@ class Lowering:
         operator = operator_for(node)
         inputs = [find(scope, name) if name else None for name in node.input]
         attributes = {each.name: self._attribute(each, node, scope) for each in node.attribute}
+        attributes = checked_keywords(node.op_type, attributes)
         self._enter(node)
         results = operator.lower(inputs, attributes, self.opset, tuple(map(bool, node.output)))
         for name, result in zip(node.output, results, strict=False):

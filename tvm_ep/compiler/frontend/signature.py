@@ -57,6 +57,20 @@ def may_hold_sizes(tensor: Tensor) -> bool:
     return tensor.dtype in SIZE_TYPES and _is_small(tensor)
 
 
+def _hints(info: onnx.ValueInfoProto) -> list[int | str]:
+    text = info.doc_string
+    return json.loads(text.removeprefix(_VALUES)) if text.startswith(_VALUES) else []
+
+
+def known_integers(info: onnx.ValueInfoProto) -> Array | None:
+    """The values of a tensor that `Writer` has described, if they are all plain integers."""
+    hints, kind = _hints(info), info.type.tensor_type
+    dtype = _DTYPES.get(kind.elem_type)
+    if not hints or dtype not in SIZE_TYPES or not all(isinstance(hint, int) for hint in hints):
+        return None
+    return np.array(hints).astype(dtype).reshape([dim.dim_value for dim in kind.shape.dim])
+
+
 class Reader:
     """Makes the tensors that come into a graph, with one symbol for each named size."""
 
@@ -84,8 +98,7 @@ class Reader:
             for axis, (dim, value) in enumerate(zip(dims, actual, strict=True))
         ]
         tensor = Tensor(shape, dtype, info.name)
-        text = info.doc_string
-        hints = json.loads(text.removeprefix(_VALUES)) if text.startswith(_VALUES) else []
+        hints = _hints(info)
         if may_hold_sizes(tensor):
             tensor.content = self._integers(tensor, hints, given, sizes)
         elif hints and dtype in FLOATS and _is_small(tensor):

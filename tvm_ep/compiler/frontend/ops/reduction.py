@@ -1,6 +1,9 @@
 """Operators that reduce or scan along axes."""
 
+import math
 from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from tvm_ep.compiler.frontend.ops.operands import (
     Ints,
@@ -24,9 +27,10 @@ from tvm_ep.compiler.ir.expr import (
 )
 from tvm_ep.compiler.ir.graph import Tensor, current, sizes
 from tvm_ep.compiler.ir.loops import Update
-from tvm_ep.compiler.ir.sizes import Axis, Size, maximum, product
+from tvm_ep.compiler.ir.sizes import Axis, Size, Symbol, maximum, product
 from tvm_ep.compiler.ir.tensors import (
     axes_in,
+    cast,
     compute,
     move_axis,
     new_index,
@@ -35,6 +39,7 @@ from tvm_ep.compiler.ir.tensors import (
     replaced,
     reshape,
 )
+from tvm_ep.compiler.ir.term import walk
 from tvm_ep.compiler.ir.top_k import top_k_of_rows
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
@@ -63,6 +68,41 @@ def _plain(kind: str, term: Callable[[Expr], Expr] = lambda x: x) -> Reduction:
     return lambda x, axes: reduced(kind, x, axes, term)
 
 
+def _holds_sizes(x: Tensor) -> bool:
+    """As a shape does. Their sum or product may be a size too, so it has to stay symbolic."""
+    if x.content is None:
+        return False
+    numbers = [abs(n) for n in x.content.flat if isinstance(n, int) and n]
+    from_data = any(isinstance(n, Symbol) and n.low < 0 for n in walk(tuple(x.content.flat)))
+    largest = max(math.prod(numbers), sum(n * n for n in numbers))
+    return not from_data and largest <= np.iinfo(x.dtype).max
+
+
+def _saturating(reduction: Reduction, is_mean: bool = False) -> Reduction:
+    """ORT reduces integers in float64, so a result that overflows stops at the type's limit."""
+
+    def lower(x: Tensor, axes: Sequence[int]) -> Tensor:
+        if x.dtype in FLOATS or _holds_sizes(x):
+            return reduction(x, axes)
+        limits, rough = np.iinfo(x.dtype), reduction(cast(x, "float64"), axes)
+        count = product(x.shape[axis] for axis in set(axes)) if is_mean else 1
+
+        def limited(value: Expr) -> Expr:
+            number = where(value.equals(value), value, 0)  # an infinite product, times 0
+            whole = where(number <= limits.min, limits.min, number.astype(x.dtype))
+            return where(number >= float(limits.max), limits.max, whole)
+
+        def exact_if_it_fits(value: Expr, wrapped: Expr) -> Expr:
+            fits = abs(value * lift(count, "float64")) < float(limits.max) * (1 - 1e-9)
+            return where(fits, wrapped, limited(value))
+
+        if x.itemsize < 8:
+            return pointwise(limited, rough)
+        return pointwise(exact_if_it_fits, rough, reduction(x, axes))
+
+    return lower
+
+
 def _without(x: Tensor, axes: Sequence[int], keepdims: int) -> Tensor:
     return x if keepdims else reshape(x, [n for axis, n in enumerate(x.shape) if axis not in axes])
 
@@ -77,16 +117,16 @@ def _register(name: str, reduction: Reduction, dtypes: tuple[str, ...]) -> None:
         return _without(reduction(x, chosen), chosen, keepdims)
 
 
-_register("ReduceSum", _plain("add"), NUMBERS)
-_register("ReduceProd", _plain("mul"), NUMBERS)
+_register("ReduceSum", _saturating(_plain("add")), NUMBERS)
+_register("ReduceProd", _saturating(_plain("mul")), NUMBERS)
 _register("ReduceMax", _plain("max"), ANY)
 _register("ReduceMin", _plain("min"), ANY)
-_register("ReduceL1", _plain("add", abs), NUMBERS)
-_register("ReduceSumSquare", _plain("add", lambda x: x * x), NUMBERS)
+_register("ReduceL1", _saturating(_plain("add", abs)), NUMBERS)
+_register("ReduceSumSquare", _saturating(_plain("add", lambda x: x * x)), NUMBERS)
 _register("ReduceL2", _then("sqrt", _plain("add", lambda x: x * x)), FLOATS)
 _register("ReduceLogSum", _then("log", _plain("add")), FLOATS)
 _register("ReduceLogSumExp", log_sum_exp, FLOATS)
-_register("ReduceMean", mean, NUMBERS)
+_register("ReduceMean", _saturating(mean, is_mean=True), NUMBERS)
 
 
 def position_of(kind: str, x: Tensor, axis: int, last: bool = False) -> Tensor:

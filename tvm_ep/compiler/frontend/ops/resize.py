@@ -17,6 +17,7 @@ from tvm_ep.compiler.ir.sizes import Size, minimum, never_negative
 from tvm_ep.compiler.ir.tensors import compute, replaced
 
 _SHORT_NUMERATOR = 64  # times any real size, such a scale is exact in float32
+_TIE = 1e-6  # ORT takes a coordinate this close to halfway for a tie
 _Floats = Tensor | Sequence[float]
 
 
@@ -65,9 +66,15 @@ class _Stretch:
         return clamp(position.astype("int64"), 0, self.old - 1)
 
 
+def _rounded(x: Expr, ties_up: bool) -> Expr:
+    below = apply("floor", x)
+    excess = x - below - 0.5
+    return where(excess >= -_TIE if ties_up else excess > _TIE, below + 1.0, below)
+
+
 _ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
-    "round_prefer_floor": lambda x: apply("ceil", x - 0.5),
-    "round_prefer_ceil": lambda x: apply("floor", x + 0.5),
+    "round_prefer_floor": lambda x: _rounded(x, ties_up=False),
+    "round_prefer_ceil": lambda x: _rounded(x, ties_up=True),
     "floor": lambda x: apply("floor", x),
     "ceil": lambda x: apply("ceil", x),
 }
