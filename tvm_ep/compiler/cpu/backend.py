@@ -9,7 +9,7 @@ from tvm_ep.compiler.cpu.kernel import TiledKernel
 from tvm_ep.compiler.cpu.loops import SerialCheck, SerialUpdate, VectorLoops
 from tvm_ep.compiler.cpu.recurrent import TimeLoop
 from tvm_ep.compiler.cpu.softmax import RowSoftmax
-from tvm_ep.compiler.cpu.state import CopyUnlessInPlace
+from tvm_ep.compiler.cpu.state import CopyUnlessInPlace, RowCopy
 from tvm_ep.compiler.cpu.target import resolve_target
 from tvm_ep.compiler.cpu.top_k import InsertionTopK
 from tvm_ep.compiler.ir.attention import Attention, Softmax
@@ -19,7 +19,7 @@ from tvm_ep.compiler.ir.loops import Check, Loops, Update
 from tvm_ep.compiler.ir.products import Convolution, Exact, MatMul, TransposedConvolution
 from tvm_ep.compiler.ir.quantised import BlockedMatMul
 from tvm_ep.compiler.ir.recurrence import Recurrence
-from tvm_ep.compiler.ir.state import CarryOver
+from tvm_ep.compiler.ir.state import CarryOver, StoreRows
 from tvm_ep.compiler.ir.term import parts
 from tvm_ep.compiler.ir.top_k import TopK
 
@@ -30,6 +30,7 @@ _KERNELS: dict[type[Computation], type[Kernel]] = {
     Loops: VectorLoops,
     Recurrence: TimeLoop,
     Softmax: RowSoftmax,
+    StoreRows: RowCopy,
     TopK: InsertionTopK,
     Update: SerialUpdate,
 }

@@ -1,18 +1,21 @@
-"""The copy with which a state starts, unless it is updated in place."""
+"""The copies that keep a state: of its old value, unless it is in place, and of a cache's rows."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tvm_ep.compiler.backend import Kernel
 from tvm_ep.compiler.cpu.loops import VectorLoops
 from tvm_ep.compiler.ir.expr import address_of, lift
-from tvm_ep.compiler.ir.sizes import Size, maximum, minimum
-from tvm_ep.compiler.ir.state import CarryOver
+from tvm_ep.compiler.ir.sizes import Size, maximum, minimum, product
+from tvm_ep.compiler.ir.state import CarryOver, StoreRows
 from tvm_ep.compiler.ir.term import substitute
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
+
+_COST_OF_A_COPY = 8  # in multiply-adds
 
 
 @dataclass(frozen=True)
@@ -29,3 +32,19 @@ class CopyUnlessInPlace(CarryOver, VectorLoops):
         first, last = (lift(substitute(gap, corner)).equals(0) for corner in corners)
         with code.when(~(first & last)):
             super().emit(code)
+
+
+@dataclass(frozen=True)
+class RowCopy(StoreRows, Kernel):
+    @property
+    def work(self) -> Size:
+        return product(axis.extent for axis in self.nest) * _COST_OF_A_COPY
+
+    def emit(self, code: CodeWriter) -> None:
+        start, heads = code.share(self.head.extent)
+        with code.loop(heads, start) as head:
+            count = code.index(substitute(self.count, {self.head: head}))
+            with code.loop(count) as row:
+                for j in code.vectors(self.feature.extent):
+                    at = {self.head: head, self.row: row, self.feature: j}
+                    code.store(*substitute((self.store, self.value), at))

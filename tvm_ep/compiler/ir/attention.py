@@ -71,10 +71,21 @@ class Attention(Computation):
         return 2 * scores * (self.depth.extent + self.feature.extent)
 
 
+@dataclass(frozen=True)
+class Pieced:
+    """Keys or values that attention reads from several tensors, without their being joined."""
+
+    shape: Shape
+    element: Callable[[Shape], Expr]
+
+    def __getitem__(self, index: Shape) -> Expr:
+        return self.element(index)
+
+
 def attend(
     queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    keys: Tensor | Pieced,
+    values: Tensor | Pieced,
     score: Callable[[Expr, Shape], Expr],
     *,
     probability: Callable[[Expr, Shape], Expr] = lambda weight, _: weight,

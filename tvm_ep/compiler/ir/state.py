@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tvm_ep.compiler.ir.computation import Computation
 from tvm_ep.compiler.ir.expr import TRUE, Expr, guarded
 from tvm_ep.compiler.ir.graph import Tensor, current
 from tvm_ep.compiler.ir.loops import Loops
-from tvm_ep.compiler.ir.sizes import Shape, Size
+from tvm_ep.compiler.ir.sizes import Axis, Shape, Size, product, unravel
 from tvm_ep.compiler.ir.tensors import axes_in, new_index
 
 
@@ -34,3 +35,31 @@ def overwrite(state: Tensor, news: Tensor, place: Callable[[Shape], Shape]) -> N
     """Stores each element of `news` at a place of its own."""
     index = new_index(news.shape)
     current().add(Loops(state[place(index)], news[index], axes_in(index)))
+
+
+@dataclass(frozen=True)
+class StoreRows(Computation):
+    """For each head, stores the first `count` rows in turn, so a row may read a later one."""
+
+    head: Axis
+    row: Axis
+    feature: Axis
+    count: Size
+
+    @property
+    def nest(self) -> tuple[Axis, ...]:
+        return self.head, self.row, self.feature
+
+
+def store_rows(
+    cache: Tensor, source: Tensor, span: Callable[[Size], tuple[Size, Size, Size]]
+) -> None:
+    """Copies rows between tensors that are [batch, head, row, feature], or down within one.
+
+    `span` gives a sequence's first row in the cache, its first in the source, and their number.
+    """
+    head, row, feature = map(Axis, (product(source.shape[:2]), *source.shape[2:]))
+    outer = unravel(head, source.shape[:2])
+    place, start, count = span(outer[0])
+    copy = cache[(*outer, place + row, feature)], source[(*outer, start + row, feature)]
+    current().add(StoreRows(*copy, head, row, feature, count))

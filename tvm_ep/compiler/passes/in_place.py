@@ -19,7 +19,7 @@ from tvm_ep.compiler.ir.loops import Loops, Update
 from tvm_ep.compiler.ir.products import Product
 from tvm_ep.compiler.ir.sizes import Size
 from tvm_ep.compiler.ir.state import CarryOver
-from tvm_ep.compiler.ir.term import Term, parts, rewrite
+from tvm_ep.compiler.ir.term import Term, rewrite
 from tvm_ep.compiler.passes.uses import Uses
 
 
@@ -31,7 +31,8 @@ def scatter_into_outputs(graph: Graph) -> None:
     uses = Uses(graph)
     moved: dict[Tensor, tuple[Tensor, list[Step]]] = {}
     for output in graph.outputs:
-        source, views = output, []
+        source = output
+        views: list[Step] = []
         while len(writers := uses.writers[source]) == 1 and writers[0].inverse:
             source, views = writers[0].reads[0], [writers[0], *views]
         is_scatter = len(writers) == 2 and isinstance(writers[1].computation, Update)
@@ -81,7 +82,9 @@ def _as_carry_over(step: Step) -> Step:
         or _offset(copy.value) != _offset(copy.store)
     ):
         return step
-    return dataclasses.replace(step, computation=CarryOver(*parts(copy), copy.value))
+    return dataclasses.replace(
+        step, computation=CarryOver(copy.store, copy.value, copy.axes, copy.value)
+    )
 
 
 def _offset(load: Expr) -> Size:

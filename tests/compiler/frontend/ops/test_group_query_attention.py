@@ -1,9 +1,11 @@
+import itertools
+
 import numpy as np
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from benchmarks.closeness import assert_close
-from tests.support import Weight, check, node_model, random, run_in_place, tvm_session
+from tests.support import Weight, check, cpu_session, node_model, random, run_in_place, tvm_session
 
 SIZE = 16
 ANGLES = np.outer(np.arange(160), 100 ** -np.linspace(0, 1, SIZE // 2))
@@ -82,6 +84,36 @@ def test_a_cache_in_place_has_only_its_new_rows_written_and_its_valid_rows_read(
     for name, present in zip(("x3", "x4"), presents, strict=True):
         assert_close(feeds[name][:, :, :50], present[:, :, :50], exact=True)
         assert np.isnan(feeds[name][:, :, 50:]).all()
+
+
+@pytest.mark.parametrize("form", [{"do_rotary": 1}, {"softcap": 3.0, "dtype": "float16"}], ids=str)
+def test_a_sliding_cache_keeps_the_rows_that_ort_keeps(form):
+    form, window = form | {"sliding_window_cache": 1, "local_window_size": 20}, 20
+    model = layer(1, [1], window, **form)[0]
+    session, reference = tvm_session(model), cpu_session(model)
+    steps = [
+        (1, [1]),
+        (7, [7]),
+        (70, [70, 70]),
+        (1, [21, 9]),
+        (1, [27, 100]),
+        (3, [29]),
+        (30, [99]),
+    ]
+    for (new, lengths), room in itertools.product(steps, (window, 26)):
+        feeds = layer(new, lengths, room, **form)[1]
+        y, *presents = reference.run(None, feeds)
+        for results in (
+            session.run(None, feeds),
+            run_in_place(session, feeds, y1="x3", y2="x4").values(),
+        ):
+            actual, *caches = results
+            assert_close(actual, y)
+            for sequence, length in enumerate(lengths):
+                rows = room - (room - length) % (room - window + 1) if length > room else length
+                for cache, present in zip(caches, presents, strict=True):
+                    assert_close(cache[sequence, :, :rows], present[sequence, :, :rows])
+    assert session.report().compiles + session.report().cache_hits == 1
 
 
 def test_caches_that_are_bound_crosswise_are_still_right():

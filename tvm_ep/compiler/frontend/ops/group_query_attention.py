@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from tvm_ep.compiler.frontend.ops.caches import SlidingCache, WholeCache
 from tvm_ep.compiler.frontend.ops.heads import (
     bias_reader,
     join_heads,
@@ -14,14 +15,13 @@ from tvm_ep.compiler.frontend.ops.heads import (
 from tvm_ep.compiler.frontend.ops.operands import as_sizes, expect, expect_shape, supported_if
 from tvm_ep.compiler.frontend.ops.registry import lowers
 from tvm_ep.compiler.frontend.ops.rotation import RowOfAngles, looked_up, rotate
-from tvm_ep.compiler.ir.attention import attend
+from tvm_ep.compiler.ir.attention import Pieced, attend
 from tvm_ep.compiler.ir.expr import Expr, as_index, below, clamp, const, guarded
 from tvm_ep.compiler.ir.graph import Tensor, sizes
 from tvm_ep.compiler.ir.sizes import Shape, Size, maximum, minimum
-from tvm_ep.compiler.ir.state import carried_over, overwrite
 from tvm_ep.compiler.ir.tensors import as_half, cast, check, compute, replaced, reshape
 
-_PLAIN_CACHE = {"sliding_window_cache": 0, "k_quant_type": "NONE", "v_quant_type": "NONE"}
+_PLAIN_CACHE = {"k_quant_type": "NONE", "v_quant_type": "NONE"}
 _UNUSED_ON_A_PLAIN_CACHE = {"kv_cache_bit_width", "qk_output"}
 _EPSILONS = {"qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"}  # of inputs that are refused
 
@@ -50,6 +50,7 @@ def group_query_attention(
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
     smooth_softmax: int = 0,
+    sliding_window_cache: int = 0,
     **attributes: Any,
 ) -> list[Tensor]:
     supported_if(not any(others), "its inputs after head_sink are not supported")
@@ -61,8 +62,15 @@ def group_query_attention(
     batch, _, length, _ = queries.shape
 
     room = past_keys.shape[2] if past_keys else 0
-    total = _total_length(total_sequence_length, length, room)
+    total = _total_length(total_sequence_length, length)
     longest = capacity = maximum(room, total)
+    if sliding_window_cache:
+        expect(local_window_size > 0 and causal == 1, "a sliding cache needs a causal window")
+        sizes().require(room, local_window_size, "the cache is smaller than local_window_size")
+    else:
+        sizes().require(
+            room + length, total, "total_sequence_length exceeds the past and the input"
+        )
     if do_rotary:
         expect(bool(cos and sin and cos.rank == 2), "do_rotary needs cos_cache and sin_cache")
         assert cos
@@ -81,12 +89,16 @@ def group_query_attention(
     if do_rotary and cos and sin:
         row_of = _angle_rows(positions, cos, (batch, length), past, has_past)
         queries, keys = (rotate(x, cos, sin, row_of, rotary_interleaved) for x in (queries, keys))
-    keys = _appended(past_keys, cast(keys, q.dtype), past, capacity)
-    values = _appended(past_values, cast(values, q.dtype), past, capacity)
+    cache: WholeCache | SlidingCache = WholeCache(capacity, past)
+    if sliding_window_cache:
+        cache = SlidingCache(room, past, valid, local_window_size)
+    all_keys, keys = _appended(cache, past_keys, cast(keys, q.dtype))
+    all_values, values = _appended(cache, past_values, cast(values, q.dtype))
 
     def score(product: Expr, index: Shape) -> Expr:
         capped = soft_capped(product * (scale or usual_scale(queries)), softcap)
-        return capped + read_bias(index) if bias else capped
+        position = cache.first_position(index[0]) + index[3]
+        return capped + read_bias(replaced(index, 3, position)) if bias else capped
 
     has_sink = bool(sinks) or smooth_softmax == 1
 
@@ -95,16 +107,20 @@ def group_query_attention(
         if softcap or has_sink or q.dtype == "float16":
             end = minimum(end, valid(sequence))  # here ORT's window stops where the padding starts
         first = maximum(end - local_window_size, 0) if local_window_size >= 0 else 0
-        return first, minimum(end, valid(sequence))
+        offset = cache.first_position(sequence)
+        return maximum(first - offset, 0), maximum(minimum(end, valid(sequence)) - offset, 0)
 
     def sink(head: Size) -> Expr:
         return sinks[head].astype("float32") if sinks else const(0, "float32")
 
     if sinks:
         expect_shape(sinks, (num_heads,), "head_sink")
+    seen = minimum(total, local_window_size + length) if local_window_size >= 0 else total
     any_sink = sink if has_sink else None
     y = join_heads(
-        attend(queries, keys, values, score, visible=visible, sink=any_sink, usual_keys=total)
+        attend(
+            queries, all_keys, all_values, score, visible=visible, sink=any_sink, usual_keys=seen
+        )
     )
     return [as_half(y) if q.dtype == "float16" else y, keys, values]
 
@@ -126,11 +142,10 @@ def _by_head(
     return list(map(split_heads, parts, (heads, groups, groups)))
 
 
-def _total_length(given: Tensor, length: Size, room: Size) -> Size:
+def _total_length(given: Tensor, length: Size) -> Size:
     sizes().same(given.size, 1, "the size of total_sequence_length and 1")
     (total,) = as_sizes(given, "total_sequence_length")
     sizes().require(total, maximum(length, 1), "total_sequence_length is below the input's length")
-    sizes().require(room + length, total, "total_sequence_length exceeds the past and the input")
     return total
 
 
@@ -164,14 +179,11 @@ def _angle_rows(
 
 
 def _appended(
-    old: Tensor | None, new: Tensor, past: Callable[[Size], Size], capacity: Size
-) -> Tensor:
-    """The valid rows of the old cache, then the new ones. The rest are zeros, unless in place."""
-    shape = replaced(new.shape, 2, capacity)
+    cache: WholeCache | SlidingCache, old: Tensor | None, new: Tensor
+) -> tuple[Tensor | Pieced, Tensor]:
     if old is None:
-        return new  # without a past, the capacity is the input's length
+        return new, new
     supported_if(old.dtype == new.dtype, "a quantised cache is not supported")
-    expect_shape(old, replaced(shape, 2, old.shape[2]), "a past")
-    cache = carried_over(old, shape, lambda index: below(index[2], past(index[0])))
-    overwrite(cache, new, lambda index: replaced(index, 2, past(index[0]) + index[2]))
-    return cache
+    expect(old.rank == 4, "a past does not have rank 4")
+    expect_shape(old, replaced(new.shape, 2, old.shape[2]), "a past")
+    return cache.append(old, new)

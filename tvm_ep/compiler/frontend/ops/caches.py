@@ -1,0 +1,74 @@
+"""The two ways in which GroupQueryAttention keeps its keys and values between runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tvm_ep.compiler.ir.attention import Pieced
+from tvm_ep.compiler.ir.expr import Expr, below, guarded
+from tvm_ep.compiler.ir.graph import Tensor
+from tvm_ep.compiler.ir.sizes import Shape, Size, maximum, minimum, round_up
+from tvm_ep.compiler.ir.state import carried_over, overwrite, store_rows
+from tvm_ep.compiler.ir.tensors import replaced
+
+BySequence = Callable[[Size], Size]
+
+
+@dataclass(frozen=True)
+class WholeCache:
+    """Row i holds position i. Rows after the new ones are zeros, unless it is in place."""
+
+    capacity: Size
+    past: BySequence  # the number of earlier tokens
+
+    def first_position(self, sequence: Size) -> Size:
+        """Of the rows that attention reads."""
+        return 0
+
+    def append(self, old: Tensor, new: Tensor) -> tuple[Tensor | Pieced, Tensor]:
+        """What attention reads, and the cache after this step."""
+        shape = replaced(new.shape, 2, self.capacity)
+        cache = carried_over(old, shape, lambda index: below(index[2], self.past(index[0])))
+        overwrite(cache, new, lambda index: replaced(index, 2, self.past(index[0]) + index[2]))
+        return cache, cache
+
+
+@dataclass(frozen=True)
+class SlidingCache:
+    """The latest positions, from row 0 on. When full, it evicts all but a window's worth."""
+
+    capacity: Size
+    past: BySequence
+    valid: BySequence  # the number of tokens after this step
+    window: int
+
+    def _evicted(self, length: Size) -> Size:
+        at_once = maximum(self.capacity - self.window + 1, 1)
+        return round_up(maximum(length - self.capacity, 0), at_once)
+
+    def first_position(self, sequence: Size) -> Size:
+        return self._evicted(self.past(sequence))
+
+    def _old_rows(self, sequence: Size) -> Size:
+        return self.past(sequence) - self.first_position(sequence)
+
+    def append(self, old: Tensor, new: Tensor) -> tuple[Tensor | Pieced, Tensor]:
+        """Attention reads the old cache and the new rows, since it may need what is evicted."""
+
+        def element(index: Shape) -> Expr:
+            row, count = index[2], self._old_rows(index[0])
+            return guarded(below(row, count), old[index], new[replaced(index, 2, row - count)])
+
+        def kept(sequence: Size) -> tuple[Size, Size, Size]:
+            shift = self._evicted(self.valid(sequence)) - self.first_position(sequence)
+            return 0, shift, maximum(self._old_rows(sequence) - shift, 0) * minimum(shift, 1)
+
+        def added(sequence: Size) -> tuple[Size, Size, Size]:
+            past, valid = self.past(sequence), self.valid(sequence)
+            first = maximum(past, self._evicted(valid))
+            count = maximum(minimum(valid, past + new.shape[2]) - first, 0)
+            return first - self._evicted(valid), first - past, count
+
+        cache = carried_over(old, old.shape, lambda i: below(i[2], self._old_rows(i[0])))
+        store_rows(cache, cache, kept)
+        store_rows(cache, new, added)
+        return Pieced(replaced(old.shape, 2, self.capacity + new.shape[2]), element), cache
