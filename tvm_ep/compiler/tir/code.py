@@ -13,6 +13,7 @@ from tvm import tirx
 from tvm_ep.compiler.ir import sizes
 from tvm_ep.compiler.ir.axes import by_falling_stride, is_dense_along, merge_axes, split_axes
 from tvm_ep.compiler.ir.expr import (
+    FALSE,
     TRUE,
     Expr,
     Pointer,
@@ -59,6 +60,7 @@ class CodeWriter(Values):
         self.tasks: Size = 1
         self.work: Size = 0  # of the whole kernel, in multiply-adds
         self.counters: Size | None = None  # the address of the launch's, until they are used
+        self._was_certain = False
         self.scratch_address: Size = 0
         self.scratch_bytes: Size = 0
 
@@ -94,13 +96,16 @@ class CodeWriter(Values):
             yield start + axis
         self.counters = counters
 
-    def when(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
-        if condition is TRUE:
-            return contextlib.nullcontext()
-        return self.function.when(self._now(condition))
+    @contextlib.contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        is_certain = condition is TRUE
+        with contextlib.nullcontext() if is_certain else self.function.when(self._now(condition)):
+            yield
+        self._was_certain = is_certain
 
     def otherwise(self) -> contextlib.AbstractContextManager[None]:
-        return self.function.otherwise()
+        """The other side of the `when` that has just ended."""
+        return self.when(FALSE) if self._was_certain else self.function.otherwise()
 
     @contextlib.contextmanager
     def repeat(self, condition: Expr) -> Iterator[None]:
