@@ -1,0 +1,75 @@
+"""AArch64 code, run under qemu-user and compared with ORT's answers on this machine."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.compiler.frontend.ops.test_blocked import n_bits
+from tests.compiler.passes.test_quantisation import residual_block
+from tests.compiler.program.test_objects import every_kernel
+from tests.runtime.standalone import build_host, check_stored
+from tests.support import Weight, node_model, parse, random
+
+pytestmark = [
+    pytest.mark.emulated,
+    pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu-user"),
+]
+
+# With no dot product, with sdot, and with usdot too. The emulated CPU has no more than the target.
+CPUS = {"cortex-a53": "cortex-a53", "neoverse-n1": "neoverse-n1", "neoverse-v1": "max"}
+
+
+@pytest.fixture(scope="module")
+def check_on(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("arm")
+    host = build_host(folder, "aarch64-linux-gnu-gcc", "-static")
+
+    def check(target, *arguments, **options):
+        command = ["qemu-aarch64", "-cpu", CPUS[target], host]
+        check_stored(*arguments, command=command, folder=folder, target=target, **options)
+
+    return check
+
+
+def test_every_family_of_kernels(check_on):
+    check_on("neoverse-n1", *every_kernel())
+
+
+def test_the_kernels_of_chat_models_and_of_plain_images(check_on):
+    model = parse(
+        """g (float[1, 4, n, 16] q, float[1, 2, m, 16] k, float[1, 3, 20, 20] image, float[9, 70] x)
+              => (float[] mixed, float[] wide, float[] sums) {
+            mixed = Attention<is_causal=1>(q, k, k)
+            wide = ConvTranspose<strides=[2, 2]>(image, w)
+            sums = CumSum(x, zero) }""",
+        opset=23,
+        w=random(3, 1, 4, 4),
+        zero=np.array(0),
+    )
+    rest = {"k": random(1, 2, 30, 16), "image": random(1, 3, 20, 20), "x": random(9, 70)}
+    check_on("neoverse-n1", model, *({"q": random(1, 4, n, 16), **rest} for n in (1, 30)))
+
+
+@pytest.mark.parametrize("target", CPUS)
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_products_of_bytes_are_exact(check_on, target, dtype):
+    limits = np.iinfo(dtype)
+    a = random(11, 67, dtype=dtype, low=limits.min, high=limits.max + 1)
+    b = random(67, 21, dtype="int8", low=-128, high=128)
+    check_on(target, *node_model("MatMulInteger", a, Weight(b), Weight(a[0, 0])), exact=True)
+
+
+def test_a_network_in_bytes(check_on):
+    """The reference runs each node in float32, so a code may be a step or two away."""
+    feeds = {"image_y": random(1, 3, 16, 16)}
+    check_on("neoverse-n1", residual_block(np.uint8(121)), feeds, tolerance=2e-2)
+
+
+@pytest.mark.parametrize(
+    ("target", "bits", "level"),
+    [("neoverse-n1", 4, 4), ("neoverse-v1", 8, 4), ("cortex-a53", 4, 0)],
+)
+def test_blocked_weights(check_on, target, bits, level):
+    model, _ = n_bits(96, 20, bits, 32, "codes", level)
+    check_on(target, model, {"x0": random(1, 96)}, {"x0": random(13, 96)})
