@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.compiler.fuzz.trial import TARGETS
+from tests.compiler.fuzz.trial import AVX2, SSE2
 from tests.support import Weight, cpu_session, node_model, parse, random, tvm_session
 from tvm_ep.runtime import tuning_log
 
@@ -21,7 +21,7 @@ def product(depth, columns=96):
 
 @pytest.mark.parametrize(
     ("precision", "target"),
-    [("high", ""), ("medium", ""), ("high", TARGETS[-2]), ("high", TARGETS[-1])],
+    [("high", ""), ("medium", ""), ("high", AVX2), ("high", SSE2)],
 )
 def test_every_kind_of_row_stays_within_the_ceiling_and_apart_from_the_others(precision, target):
     model, w = product(4099)

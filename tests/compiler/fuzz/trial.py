@@ -13,8 +13,10 @@ from tvm_ep.compiler.frontend.analysis import analyse
 from tvm_ep.runtime import cpu
 
 OPSETS = (10, 11, 13, 18, 21, 24, 24, 24)
-_NEEDS = {"haswell": {"avx2", "fma"}, "x86-64": {"sse2"}}
-TARGETS = ("", "", *(name for name, needs in _NEEDS.items() if needs <= cpu.host().features))
+# Where this CPU cannot run one of them, its own code stands in.
+AVX2 = "haswell" if {"avx2", "fma"} <= cpu.host().features else ""
+SSE2 = "x86-64" if cpu.host().architecture == "x86_64" else ""
+TARGETS = ("", "", AVX2, SSE2)
 
 
 @dataclass(frozen=True)

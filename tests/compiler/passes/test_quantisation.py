@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from tests.compiler.fuzz.trial import TARGETS
+from tests.compiler.fuzz.trial import AVX2
 from tests.support import Weight, check, check_node, parse, random, tvm_session
 
 f32 = np.float32
@@ -50,7 +50,7 @@ def residual_block(zero):
 
 
 @pytest.mark.parametrize(
-    ("zero", "target"), [(np.uint8(121), ""), (np.int8(-7), ""), (np.uint8(121), TARGETS[-2])]
+    ("zero", "target"), [(np.uint8(121), ""), (np.int8(-7), ""), (np.uint8(121), AVX2)]
 )
 def test_a_residual_block_gives_the_codes_of_orts_fused_kernels(zero, target):
     model, feeds = residual_block(zero), {"image_y": random(2, 3, 16, 16)}

@@ -67,7 +67,9 @@ class Dot:
 
     def runs_on(self, target: Target) -> bool:
         needs = dict(zip(_LANES, self.features, strict=False)).get(target.lanes(), "")
-        return not self.intrinsics or not target.features.isdisjoint(needs.split("|"))
+        return not self.intrinsics or not {target.architecture, *target.features}.isdisjoint(
+            needs.split("|")
+        )
 
     def is_exact_for(self, left: range, right: range, block: int = 0) -> bool:
         """For integers in those ranges, summed in blocks of that many, or else without end."""
@@ -108,7 +110,7 @@ def _by_width(stem: str) -> tuple[str, ...]:
 
 
 _VNNI = "", "avxvnni|avx512vnni", "avx512vnni"
-_PAIRS, _BYTES = ("sse2", "avx2", "avx512bw"), ("ssse3", "avx2", "avx512bw")
+_PAIRS, _BYTES = ("x86_64", "avx2", "avx512bw"), ("ssse3", "avx2", "avx512bw")
 
 DOTS = (
     *(Dot("fma", each.name, each.name) for each in DTYPES.values() if each.bits >= 32),

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.compiler.fuzz.trial import TARGETS
+from tests.compiler.fuzz.trial import AVX2, SSE2
 from tests.support import (
     Weight,
     assert_close,
@@ -74,11 +74,11 @@ def n_bits(depth, columns, bits, block, zeros, level):
         (1088, 20, 4, 64, "none", 0, ""),
         (70, 9, 2, 16, "codes", 0, ""),
         (64, 9, 4, 32, "float", 4, ""),
-        (96, 20, 4, 32, "none", 4, TARGETS[-2]),
-        (256, 8, 4, 128, "codes", 4, TARGETS[-2]),
-        (64, 8, 8, 32, "none", 4, TARGETS[-2]),
-        (64, 8, 8, 32, "codes", 0, TARGETS[-2]),
-        (64, 4, 4, 32, "none", 4, TARGETS[-1]),
+        (96, 20, 4, 32, "none", 4, AVX2),
+        (256, 8, 4, 128, "codes", 4, AVX2),
+        (64, 8, 8, 32, "none", 4, AVX2),
+        (64, 8, 8, 32, "codes", 0, AVX2),
+        (64, 4, 4, 32, "none", 4, SSE2),
     ],
 )
 def test_mat_mul_n_bits_rounds_only_at_level_4(depth, columns, bits, block, zeros, level, target):
