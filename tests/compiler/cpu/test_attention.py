@@ -93,3 +93,39 @@ def test_a_static_count_of_queries_shows_the_shared_heads():
     assert [call.workload for call in session.report().calls] == [
         "attention float32 queries=4 keys=40 k=16 v=16"
     ]
+
+
+@pytest.mark.parametrize(
+    ("target", "form"), [("host", {"is_causal": 1, "left_window_size": 150}), ("haswell", {})]
+)
+def test_long_sequences_in_16_bits(target, form):
+    def draw(length):
+        return {f"x{i}": random(1, 1, length, 64) for i in range(3)}
+
+    model = node_model("Attention", *draw(1).values(), opset=25, symbolic=True, **form)[0]
+    for info in model.graph.input:
+        info.type.tensor_type.shape.dim[3].dim_value = 64
+    exact = tvm_session(model, target=target)
+    alone, shared = (
+        tvm_session(model, threads=n, target=target, matmul_precision="high") for n in (1, 2)
+    )
+
+    def error(feeds):
+        expected, actual, again = (s.run(None, feeds)[0] for s in (exact, alone, shared))
+        assert_close(again, actual, exact=True)
+        return np.abs(actual - expected).max() / np.abs(expected).max()
+
+    assert error(draw(20)) < 1e-6  # where rounding would not pay
+    q, k, v = (feeds := draw(500)).values()
+    assert 1e-5 < error(feeds) < 1e-3
+    with_outliers = q.copy(), k.copy(), v.copy()
+    with_outliers[1][0, 0, 0] *= 4  # a key that takes most of some queries' weight
+    with_outliers[2][0, 0, :, 5] *= 1000
+    for operands in (with_outliers, (q * 1e-30, k * 1e30, v * 1e30), (q * 0, k, v * 1e-30)):
+        assert error(dict(zip(feeds, operands, strict=True))) < 1e-3
+    q[0, 0, 3, 0], k[0, 0, 490, 1], v[0, 0, 300, 2] = np.inf, np.nan, np.inf
+    expected, actual = (s.run(None, feeds)[0] for s in (exact, alone))
+    assert not np.isfinite(actual[0, 0, 3]).any()
+    assert not np.isfinite(actual[0, 0, 490:]).any()
+    assert not np.isfinite(actual[0, 0, 300:450, 2]).any()
+    assert np.isfinite(actual[..., 3:][np.isfinite(expected[..., 3:])]).all()

@@ -14,9 +14,10 @@ from tvm_ep.compiler.cpu.attention_masks import (
     largest_magnitude,
     may_hide_keys,
 )
-from tvm_ep.compiler.cpu.attention_products import Matrix, Panels, Rows, multiply_unpacked
+from tvm_ep.compiler.cpu.attention_operands import Operand, Tiles
+from tvm_ep.compiler.cpu.attention_products import Matrix, Range, Rows
 from tvm_ep.compiler.cpu.kernel import TiledKernel
-from tvm_ep.compiler.cpu.microkernel import Tile, point_at_rows
+from tvm_ep.compiler.cpu.microkernel import point_at_rows
 from tvm_ep.compiler.cpu.pieces import finish
 from tvm_ep.compiler.cpu.softmax import COST_OF_A_SCORE, exponentiate, store_scores
 from tvm_ep.compiler.cpu.target import Target
@@ -46,7 +47,6 @@ from tvm_ep.compiler.ir.sizes import (
     maximum,
     minimum,
     round_up,
-    terms_of,
 )
 from tvm_ep.compiler.ir.term import substitute, walk
 
@@ -54,22 +54,18 @@ if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
 _QUERY_BLOCK = 24
-_FEW_QUERIES = 12  # up to here, packing the keys and values costs more than it saves
 _COST_OF_READING = 8  # the keys and values, in queries
-_LARGEST_GROUP = 8  # of queries whose sums are in registers together
 
 
 @dataclass(frozen=True)
 class BlockedAttention(Attention, TiledKernel):
-    key_tile: Tile | None = None
-    value_tile: Tile | None = None
+    key_tiles: Tiles | None = None
+    value_tiles: Tiles | None = None
     query_block: int = 0
-    group: int = 1  # the number of queries is a multiple of it
 
     @property
     def work(self) -> Size:
-        keys = self.key.extent if self.usual_keys is None else self.usual_keys
-        scores = self.head.extent * (self.query.extent + _COST_OF_READING) * keys
+        scores = self.head.extent * (self.query.extent + _COST_OF_READING) * self.likely_keys
         return scores * (self.depth.extent + self.feature.extent + COST_OF_A_SCORE)
 
     @property
@@ -78,13 +74,11 @@ class BlockedAttention(Attention, TiledKernel):
         return describe("attention", self.score.dtype, **extents)
 
     def scheduled(self, target: Target, knobs: Knobs) -> BlockedAttention:
-        dtype, factor = self.score.dtype, math.gcd(*terms_of(self.query.extent).values())
         return dataclasses.replace(
             self,
-            key_tile=Tile.choose(target, dtype, self.key.extent, knobs.get("vectors")),
-            value_tile=Tile.choose(target, dtype, self.feature.extent),
+            key_tiles=Tiles.for_keys(self, target, knobs.get("vectors")),
+            value_tiles=Tiles.for_values(self, target),
             query_block=knobs.get("query_block") or _QUERY_BLOCK,
-            group=max(n for n in range(1, _LARGEST_GROUP + 1) if factor % n == 0),
         )
 
     def emit(self, code: CodeWriter) -> None:
@@ -110,26 +104,23 @@ class _HeadWriter:
     """Writes the code for some of the queries of one head."""
 
     def __init__(self, code: CodeWriter, step: BlockedAttention) -> None:
-        assert step.key_tile is not None
-        assert step.value_tile is not None
-        self.code, self.step, self.dtype = code, step, step.score.dtype
-        self.keys = Matrix(step.keys, step.depth, step.key)
-        self.values = Matrix(step.values, step.key, step.feature)
-        block, length = step.query_block, step.key.extent
-        few = min(_FEW_QUERIES, block)
-        self.is_packed = below(few, step.query.extent)
-        packed = length * minimum(maximum(step.query.extent - few, 0), 1)
-        self.key_panels = Panels.declare(code, step.key_tile, step.depth.extent, packed)
-        self.value_panels = Panels.declare(code, step.value_tile, packed, step.feature.extent)
-        self.packed_keys: tuple[Size, Size] = 0, 0  # the first, and their number
-        # With a little more, so that the rows do not share cache sets.
-        self.pitch = round_up(length, step.key_tile.width) + code.wide + code.lanes
-        self.features = round_up(step.feature.extent, step.value_tile.width)
+        assert step.key_tiles is not None
+        assert step.value_tiles is not None
+        self.code, self.step, self.dtype, block = code, step, step.score.dtype, step.query_block
+        keys = Matrix(step.keys, step.depth, step.key)
+        values = Matrix(step.values, step.key, step.feature)
+        self.keys = Operand(code, step, keys, step.key_tiles, block)
+        self.values = Operand(code, step, values, step.value_tiles, block)
+        self.packed_keys: Range = 0, 0
+        spare = max(self.keys.column_unit, self.values.step_unit) + code.wide
+        # An odd number of vectors, so that the rows do not share cache sets.
+        self.pitch = round_up(step.key.extent + spare, 2 * code.lanes) + code.lanes
+        self.features = round_up(step.feature.extent, self.values.column_unit)
         self.scores = code.scratch(self.dtype, block * self.pitch)
         self.sums = code.scratch(self.dtype, block * self.features)
         self.peaks, self.scales = code.scratch(self.dtype, block), code.scratch(self.dtype, block)
         self.query_rows, self.score_rows = (code.scratch("int64", block) for _ in range(2))
-        self.finds_mask = self.is_packed is not FALSE and may_hide_keys(step)
+        self.finds_mask = self.keys.is_packed is not FALSE and may_hide_keys(step)
         self.largest_key = code.variable(const(-1, self.dtype))  # until it is needed
 
     def _block(self, first_query: Size, most_rows: Size) -> _Block:
@@ -145,8 +136,8 @@ class _HeadWriter:
                 )
             )
 
-        width = self.key_panels.tile.width
-        first = code.index(extreme("min", step.first_key) // width * width)
+        unit = math.lcm(self.keys.column_unit, self.values.step_unit)
+        first = code.index(extreme("min", step.first_key) // unit * unit)
         keys = code.index(maximum(extreme("max", step.end_key) - first, 0))
         return _Block(first_query, rows, first, keys)
 
@@ -154,13 +145,17 @@ class _HeadWriter:
         """Packs the keys and values that those queries see."""
         code, step = self.code, self.step
         point_at_rows(code, self.score_rows, self.scores, self.pitch, step.query_block)
-        if self.is_packed is FALSE:
+        if self.keys.is_packed is FALSE:
             return
-        whole = self._block(first_query, most_rows)
-        self.packed_keys = whole.first_key, whole.keys
-        with code.when(self.is_packed):
-            self.key_panels.pack(code, self.keys.part(step.key, whole.first_key, whole.keys))
-            self.value_panels.pack(code, self.values.part(step.key, whole.first_key, whole.keys))
+        own = self._block(first_query, most_rows)
+        count, unit = own.keys, self.values.step_unit
+        if unit > 1:  # the scale of a block of values must not depend on this task's share
+            head = self._block(0, step.query.extent)
+            most = maximum(head.first_key + head.keys - own.first_key, 0)
+            count = code.index(minimum(round_up(count, unit), most))
+        self.packed_keys = own.first_key, count
+        self.keys.pack(self.packed_keys)
+        self.values.pack(self.packed_keys)
 
     def attend(self, first_query: Size) -> None:
         code, step = self.code, self.step
@@ -176,23 +171,11 @@ class _HeadWriter:
         with code.loop(block.rows) as i:
             code.store(self.scales[i], self._weigh(block, i))
         weights = Rows(self.score_rows, block.rows, self.sums, self.features)
-        self._multiply(weights, self.values, self.value_panels, block)
+        self.values.multiply(weights, (block.first_key, block.keys), self.packed_keys[0])
         with code.loop(block.rows) as i:
             for j in code.vectors(step.feature.extent):
                 at = {step.query: first_query + i, step.feature: j}
                 finish(code, step, at, self.sums[i * self.features + j] * self.scales[i])
-
-    def _multiply(self, rows: Rows, matrix: Matrix, panels: Panels, block: _Block) -> None:
-        code, key = self.code, self.step.key
-        if self.is_packed is not FALSE:
-            keys = block.first_key - self.packed_keys[0], block.keys
-            ranges = (keys if a is key else (0, a.extent) for a in (matrix.step, matrix.column))
-            with code.when(self.is_packed):
-                panels.multiply(code, rows, *ranges)
-        if self.is_packed is not TRUE:
-            with code.when(~self.is_packed):
-                part = matrix.part(key, block.first_key, block.keys)
-                multiply_unpacked(code, rows, part, self.step.group)
 
     def _visible(self, block: _Block, row: Size) -> tuple[Size, Size]:
         """The keys that a row sees, as a start among the block's and a length."""
@@ -215,7 +198,7 @@ class _HeadWriter:
         """Leaves each row's scores, and the largest of them."""
         code = self.code
         queries = Rows(self.query_rows, block.rows, self.scores, self.pitch)
-        self._multiply(queries, self.keys, self.key_panels, block)
+        self.keys.multiply(queries, (block.first_key, block.keys), self.packed_keys[0])
         with code.loop(block.rows) as i:
             start, length = self._visible(block, i)
             row = self.scores + (i * self.pitch + start)
@@ -230,7 +213,9 @@ class _HeadWriter:
         code = self.code
         bound = code.variable(const(math.inf, self.dtype))
         corner = self._score_of(block, const(0, self.dtype), block.rows - 1, block.keys - 1)
-        with code.when(guarded(self.is_packed & below(0, block.keys), corner < UNDERFLOW, FALSE)):
+        with code.when(
+            guarded(self.keys.is_packed & below(0, block.keys), corner < UNDERFLOW, FALSE)
+        ):
             code.assign(bound, self._bound_on_products(block))
         keys, hidden = hidden_tail(
             code, lambda *args: self._score_of(block, *args), bound, block.rows, block.keys
@@ -249,8 +234,8 @@ class _HeadWriter:
         code, step = self.code, self.step
         with code.when(self.largest_key < 0):
             key, value = (
-                largest_magnitude(code, matrix.part(step.key, *self.packed_keys))
-                for matrix in (self.keys, self.values)
+                largest_magnitude(code, each.part(self.packed_keys))
+                for each in (self.keys, self.values)
             )
             code.assign(self.largest_key, key + value * 0)
         queries = Matrix(step.queries.element, step.depth, step.query)
@@ -277,7 +262,8 @@ class _HeadWriter:
                     here = substitute(probability, {step.key: block.first_key + start + j})
                     code.store(row[start + j], fill(here, row[start + j] * scale))
                 code.assign(scale, const(1, self.dtype))
-        for first, count in ((0, start), (start + length, block.keys - start - length)):
+        end = round_up(block.keys, self.values.step_unit)
+        for first, count in ((0, start), (start + length, end - start - length)):
             if count != 0:
                 for j in code.vectors(count):
                     code.store(row[first + j], const(0, self.dtype))

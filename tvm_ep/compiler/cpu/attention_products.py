@@ -24,6 +24,9 @@ _AHEAD = 24  # keys or values between the one that is read and the one that is p
 _CACHE_LINE = 64
 _QUAD = 4  # lanes among which a shuffle is cheap on every CPU
 
+Range = tuple[Size, Size]
+"""A start and a length."""
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -100,13 +103,8 @@ class Panels:
                     value = guarded(below(column, columns), matrix[step, column], 0)
                     code.store(self._at(panel, step)[lane], value.astype(dtype))
 
-    def multiply(
-        self, code: CodeWriter, rows: Rows, steps: tuple[Size, Size], columns: tuple[Size, Size]
-    ) -> None:
-        """By a part of what was packed: each range is a start and a length.
-
-        The columns start with a panel.
-        """
+    def multiply(self, code: CodeWriter, rows: Rows, steps: Range, columns: Range) -> None:
+        """By a part of what was packed. The columns start with a panel."""
         tile = self.tile
         with code.loop(ceildiv(columns[1], tile.width)) as panel:
             start = self._at(columns[0] // tile.width + panel, steps[0]).address

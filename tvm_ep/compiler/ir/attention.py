@@ -66,6 +66,10 @@ class Attention(Computation):
         return self.query, self.head, self.feature
 
     @property
+    def likely_keys(self) -> Size:
+        return self.key.extent if self.usual_keys is None else self.usual_keys
+
+    @property
     def flops(self) -> Size:
         scores = self.head.extent * self.query.extent * self.key.extent
         return 2 * scores * (self.depth.extent + self.feature.extent)
