@@ -53,3 +53,27 @@ def test_long_work_on_weights_alone_compiles(node, count):
     nodes = " ".join(f"v{i + 1} = {node.format(i=i)}" for i in range(count))
     text = f"g (float[n, 4] x) => (y) {{ {nodes} y = MatMul(x, v{count}) }}"
     assert not run_as_written(parse(text, v0=random(4, 4)), {"x": random(3, 4)}).fallbacks
+
+
+def nested_ifs(depth):
+    node = "r0 = Tanh(x)"
+    for level in range(depth):
+        then = f"t () => (float[n] r{level}) {{ {node} }}"
+        otherwise = f"e () => (float[n] e{level}) {{ e{level} = Neg(x) }}"
+        node = f"r{level + 1} = If(c) <then_branch = {then}, else_branch = {otherwise}>"
+    return parse(f"g (float[n] x, bool c) => (float[n] r{depth}) {{ {node} }}")
+
+
+def test_a_graph_of_too_many_nodes_is_left_to_ort_with_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr("tvm_ep.provider.graph.MOST_NODES", 2)
+    model = parse("g (float[n] x) => (y) { a = Exp(x) b = Sin(a) y = Tanh(b) }")
+    report = run_as_written(model, feeds := {"x": random(5)})
+    assert [node.reason for node in report.nodes] == ["its graph has more than 2 nodes"] * 3
+    assert "more than 2 nodes" in caplog.text
+    check(model, feeds)  # unless fallback is forbidden
+
+
+def test_ort_drives_the_outer_levels_of_a_nest_that_is_too_deep(monkeypatch):
+    monkeypatch.setattr("tvm_ep.provider.graph.DEEPEST_NESTING", 2)
+    report = run_as_written(nested_ifs(3), {"x": random(5), "c": np.array(True)})
+    assert [node.provider for node in report.nodes if node.op_type == "If"] == ["cpu", "tvm", "tvm"]

@@ -14,6 +14,9 @@ from tvm_ep.provider import ort_api as api
 from tvm_ep.provider import values
 from tvm_ep.provider.ort_api import Handle
 
+MOST_NODES = 30_000  # a language model of 80 layers, spelt out, has half as many
+DEEPEST_NESTING = 32  # protobuf reads no deeper file, but inlined functions can nest further
+
 _IR_VERSION = 10
 _MAX_SHAPING_INTEGERS = 64
 _MOST_ZERO_POINTS = 1 << 16
@@ -43,6 +46,26 @@ def read_offer(graph: Handle, is_overridden: Callable[[str], bool]) -> OrtGraph:
     """A whole graph, with all that ORT knows of its tensors."""
     nodes, outputs = api.handles("Graph_GetNodes", graph), api.handles("Graph_GetOutputs", graph)
     return _Reader(is_overridden, with_value_info=True).read(graph, nodes, outputs)
+
+
+def why_too_large(nodes: Sequence[Handle]) -> str:
+    """Empty unless these nodes, with their subgraphs, pass a limit. It reads only their number."""
+    count = 0
+    for _ in range(DEEPEST_NESTING + 1):
+        if (count := count + len(nodes)) > MOST_NODES:
+            return f"its graph has more than {MOST_NODES} nodes"
+        if not (nodes := _nodes_inside(nodes)):
+            return ""
+    return f"its graph has subgraphs nested more than {DEEPEST_NESTING} deep"
+
+
+def read_outline(nodes: Sequence[Handle]) -> onnx.ModelProto:
+    """Only the nodes' names and types, which is all that a report needs of a graph left to ORT."""
+    model = onnx.ModelProto(ir_version=_IR_VERSION)
+    for handle in nodes:
+        name = values.text("Node_GetName", handle)
+        model.graph.node.add(name=name, op_type=values.text("Node_GetOperatorType", handle))
+    return model
 
 
 def read_parent(graph: Handle, parent: Handle, is_overridden: Callable[[str], bool]) -> OrtGraph:
@@ -187,6 +210,11 @@ class _Reader:
         if tensor.data_type in (TensorProto.INT32, TensorProto.INT64):
             return size <= _MAX_SHAPING_INTEGERS
         return tensor.data_type != TensorProto.STRING and (size <= 1 or tensor.name in self._scales)
+
+
+def _nodes_inside(nodes: Sequence[Handle]) -> list[Handle]:
+    graphs = (graph for node in nodes for _, graph in _subgraph_handles(node))
+    return [inner for graph in graphs for inner in api.handles("Graph_GetNodes", graph)]
 
 
 def _subgraph_handles(node: Handle) -> list[tuple[str, Handle]]:

@@ -72,13 +72,16 @@ def report(placement: Placement, partitions: Sequence[Partition], builder: Build
     runs = [partition.latest_run() for partition in partitions]
     tables = [table for _, table in runs if table is not None]
     calls = [(call, table) for entry, table in runs for call in entry.calls]
-    arrays = [weight.array for each in partitions for weight in each.compiled.weights.values()]
+    weights = [weight for each in partitions for weight in each.compiled.weights.values()]
+    in_files = {weight.array.ctypes.data for weight in weights if weight.file}
+    arrays = [weight.array for weight in weights]
     arrays += (
         array
         for each in partitions
         for variant in list(each.variants.values())
         for array in variant.weights
     )
+    sizes = {array.ctypes.data: array.nbytes for array in arrays}
     # Partitions run one after another in the same arena, so the largest sets its size.
     largest = max(tables, key=lambda table: table[Slot.ARENA_BYTES], default=None)
     return Report(
@@ -91,7 +94,7 @@ def report(placement: Placement, partitions: Sequence[Partition], builder: Build
         arena_bytes=0 if largest is None else int(largest[Slot.ARENA_BYTES]),
         layer_scope_bytes=0 if largest is None else int(largest[Slot.LAYER_SCOPE_BYTES]),
         bytes_without_reuse=sum(int(table[Slot.BYTES_WITHOUT_REUSE]) for table in tables),
-        weight_bytes=sum({array.ctypes.data: array.nbytes for array in arrays}.values()),
+        weight_bytes=sum(size for address, size in sizes.items() if address not in in_files),
         calls=tuple(_call(call, table) for call, table in calls),
         remarks=tuple(remark for entry, _ in runs for remark in entry.remarks),
     )

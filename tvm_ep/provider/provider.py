@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -31,6 +32,8 @@ from tvm_ep.report import Report
 from tvm_ep.runtime import store, tuning_log
 from tvm_ep.runtime.digest import has_tvm
 from tvm_ep.runtime.weights import set_aside, settle
+
+logger = logging.getLogger(__name__)
 
 _LEFT_AT_EXPORT = "it was left to the CPU when the context model was made"
 NOT_STORED = "ORT cannot write a subgraph's partitions to a context model"
@@ -108,6 +111,9 @@ class Provider:
         if parent and self._may_claim_whole(handle, parent):
             return
 
+        if self._leaves_for_its_size(handle, is_main=not parent):
+            return
+
         offer = graph.read_offer(handle, self._config.is_overridden)
         self._is_main_graph = not parent
         if parent:
@@ -165,6 +171,20 @@ class Provider:
         if self._is_main_graph:
             self._check_tuning_log()
 
+    def _leaves_for_its_size(self, handle: Handle, is_main: bool) -> bool:
+        """Whoever forbids fallback or asks for a context model has chosen to wait."""
+        nodes = api.handles("Graph_GetNodes", handle)
+        if self._greedy or self._writer or not (reason := graph.why_too_large(nodes)):
+            return False
+        outline = graph.read_outline(nodes)
+        if any(node.op_type == "EPContext" for node in outline.graph.node):
+            return False
+        if is_main:
+            logger.warning("the model is left to ORT, as %s", reason)
+            claims = Claims.none(outline, reason)
+            self._placement.record_main(outline.graph, claims, len(self.partitions))
+        return True
+
     def _may_claim_whole(self, subgraph: Handle, parent: Handle) -> bool:
         """Subgraphs are offered before their parent, which we can take only if we leave them be."""
         if api.text("Node_GetOperatorType", parent) != "If":
@@ -173,6 +193,8 @@ class Provider:
             return False
         if self._greedy:
             return True  # an If that stayed with ORT would be an error anyway
+        if graph.why_too_large([parent]):
+            return False
         alone = graph.read_parent(subgraph, parent, self._config.is_overridden)
         claims = self._builder.claims(alone.model, alone.obstacles, is_model=False, greedy=True)
         self._placement.record(alone.model.graph, claims)

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from tvm_ep.runtime.c_library import has_feature
+
 
 def _same(names: str) -> dict[str, str]:
     return {name: name for name in names.split()}
@@ -70,4 +72,6 @@ def host() -> Cpu:
     known = FEATURES.get(architecture, {})
     identity = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
     model = "-".join(fields[key] for key in identity if key in fields)
-    return Cpu(architecture, model, frozenset(name for name in known if known[name] in flags))
+    # Under an emulator or a debugger, the file describes another CPU than the one that answers.
+    features = (name for name in known if known[name] in flags and has_feature(name.encode()))
+    return Cpu(architecture, model, frozenset(features))

@@ -14,6 +14,7 @@ from tvm_ep.compiler.program.frame import TASKS, Frame
 from tvm_ep.runtime.program import ALIGNMENT, FIRST_INPUT, Fault, Slot
 
 _UNOBTAINABLE = 1 << 62  # bytes: where the arena stops growing, short of overflow
+_CHECKS_IN_A_BRANCH = 32  # LLVM's time grows faster than the number of branches
 
 
 def emit_plan(frame: Frame, symbol: str, target: Target) -> Any:
@@ -29,8 +30,10 @@ def emit_plan(frame: Frame, symbol: str, target: Target) -> Any:
             code.function.leave()
 
     another_variant = Fault("the inputs are not what the code was compiled for", is_guard=True)
-    for condition in _read_inputs(code, graph):
-        fail_if(condition, another_variant)
+    differences = _read_inputs(code, graph)
+    for first in range(0, len(differences), _CHECKS_IN_A_BRANCH):
+        some = differences[first : first + _CHECKS_IN_A_BRANCH]
+        fail_if(functools.reduce(Expr.__or__, some), another_variant)
     for guard in graph.sizes.guards.values():
         fail_if(_fails(guard), Fault(guard.complaint) if guard.complaint else another_variant)
     for condition, nodes in _overflows(graph):
