@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 
 from benchmarks import arguments
-from benchmarks.sweep import drawing, loops, products, quantised  # noqa: F401  (their families)
+from benchmarks.sweep import drawing, idioms, loops, products, quantised  # noqa: F401
 from tvm_ep.errors import TvmEpError
 from tvm_ep.measure import sessions, timing
 from tvm_ep.measure.accuracy import rms_error

@@ -13,6 +13,7 @@ from benchmarks.drafting import Draft
 
 _MOST_ELEMENTS = 5_000_000
 _MOST_MULTIPLICATIONS = 1_000_000_000
+_SHORT_NAMES = {"QuantizeLinear": "Q", "DequantizeLinear": "DQ"}
 
 CHANNELS = (1, 3, 4, 8, 16, 24, 32, 48, 64, 64, 96, 128, 128, 192, 256, 320, 512, 1024)
 SIDES = (7, 8, 13, 14, 16, 20, 28, 32, 33, 40, 56, 60, 64, 64, 80, 112, 128, 160, 224, 256)
@@ -135,10 +136,15 @@ def describe(model: onnx.ModelProto, feeds: dict[str, np.ndarray]) -> str:
     constants |= {i.name: f"input {constants[i.name]}" for i in graph.input if i.name in constants}
     for node in graph.node:
         details = [constants[name] for name in node.input if name in constants]
-        if "Q" in node.op_type:  # its scales and zero points say nothing of its cost
+        if (
+            node.op_type.startswith("Q") or node.op_type in _SHORT_NAMES
+        ):  # its scales and zero points say nothing of its cost
             details = [detail for detail in details if "x" in detail]
         details += (f"{each.name}={helper.get_attribute_value(each)}" for each in node.attribute)
-        words.append(node.op_type + f"({' '.join(details)})".replace(", ", ",") * bool(details))
+        words.append(
+            _SHORT_NAMES.get(node.op_type, node.op_type)
+            + f"({' '.join(details)})".replace(", ", ",") * bool(details)
+        )
     return " ".join(words)
 
 

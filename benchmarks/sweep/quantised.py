@@ -6,10 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 import onnx
+import onnxruntime
 from onnxruntime import quantization
 
 from benchmarks.sweep import products
 from benchmarks.sweep.drawing import Drawing, family, require
+
+_ERRORS_ONLY = 3
 
 
 def _float_case(d: Drawing, *kinds: Callable[[Drawing], onnx.ModelProto]) -> onnx.ModelProto:
@@ -20,6 +23,7 @@ def _float_case(d: Drawing, *kinds: Callable[[Drawing], onnx.ModelProto]) -> onn
 
 def _through_file(quantise: Callable[[Path], None]) -> onnx.ModelProto:
     logging.disable(logging.WARNING)  # advice on preparing the model
+    onnxruntime.set_default_logger_severity(_ERRORS_ONLY)
     with tempfile.TemporaryDirectory() as folder:
         quantise(path := Path(folder) / "model.onnx")
         return onnx.load(path)

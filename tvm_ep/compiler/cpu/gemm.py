@@ -24,10 +24,12 @@ from tvm_ep.compiler.ir.expr import (
     TRUE,
     Expr,
     Pointer,
+    accumulator,
     address_of,
     below,
     const,
     lift,
+    where,
 )
 from tvm_ep.compiler.ir.products import Product
 from tvm_ep.compiler.ir.sizes import (
@@ -37,6 +39,7 @@ from tvm_ep.compiler.ir.sizes import (
     maximum,
     minimum,
     product,
+    stride,
 )
 from tvm_ep.compiler.ir.term import substitute
 
@@ -47,6 +50,7 @@ _ROW_BLOCK = 144
 _FEWEST_COLUMNS = 8  # for an epilogue, whose vectors run along them
 _COST_OF_A_WEIGHT = 8  # of fetching it, in multiply-adds
 _FEW_ROWS = 4
+_SHALLOW = 256
 _LOW_BYTES = 0x00FF00FF00FF00FF
 _FLOAT32 = Arithmetic.plain("float32")
 _ZERO = const(0, "int32")
@@ -118,17 +122,38 @@ class Gemm(Product, TiledKernel):
             prefetched = self._next_block(code, run)
             with code.loop(run.panels, run.first_panel) as panel:
                 share = [span.part(panel - run.first_panel, run.panels) for span in prefetched]
-                operands = table, run.rows, weights, panel, sums, share
+                first, count = panel_columns(tile, columns, panel)
+                is_stored, *place = self._place_of_sums(code, run, first, count, sums)
+                operands = table, run.rows, weights, panel, *place, share
                 for way, is_taken in self._ways:
                     with code.when(is_taken):
                         self._multiply(code, dataclasses.replace(tile, arithmetic=way), *operands)
-                first, count = panel_columns(tile, columns, panel)
-                with code.loop(run.rows) as i:
+                with code.when(~is_stored), code.loop(run.rows) as i:
                     at = {self.batch: run.batch, self.row: run.first + i}
                     with code.when(substitute(self.is_stored, at)):
                         for j in code.vectors(count, code.width_for(self.value, count)):
                             result = sums[i * tile.width + j]
                             finish(code, self, at | {self.column: first + j}, result)
+
+    def _place_of_sums(
+        self, code: CodeWriter, run: Block, first: Size, count: Size, scratch: Pointer
+    ) -> tuple[Expr, Pointer, Size]:
+        """Whether they go straight into the result; then where, and the stride of their rows.
+
+        Copying them there would be much of a shallow product's time.
+        """
+        assert self.tile is not None
+        offset, width = self.store.args[1], self.tile.width
+        pitch, is_plain = stride(offset, self.row), self.value is accumulator(scratch.dtype)
+        is_shallow = bounds(self.tap.extent * self.depth.extent)[1] <= _SHALLOW
+        is_dense = stride(offset, self.column) == 1 and self.is_stored is TRUE
+        if pitch is None or not (is_plain and is_shallow and is_dense):
+            return FALSE, scratch, width
+        corner = {self.batch: run.batch, self.row: run.first, self.column: first}
+        is_whole, start = below(width - 1, count), substitute(address_of(self.store), corner)
+        address = code.integer(where(is_whole, lift(start), scratch.address))
+        pitch = code.integer(where(is_whole, lift(pitch), width))
+        return is_whole, Pointer(address, scratch.dtype), pitch
 
     @property
     def _ways(self) -> list[tuple[Arithmetic, Expr]]:
@@ -189,6 +214,7 @@ class Gemm(Product, TiledKernel):
         weights: Size,
         panel: Size,
         sums: Pointer,
+        sums_stride: Size,
         prefetched: Sequence[Span],
     ) -> None:
         """Takes a panel in parts: several short taps at once, or a long one in pieces."""
@@ -210,6 +236,7 @@ class Gemm(Product, TiledKernel):
                 table=table + tap * self.row_block,
                 rows=rows,
                 sums=sums,
+                sums_stride=sums_stride,
                 taps=minimum(bundle, taps - tap),
                 table_stride=self.row_block,
                 skip_bytes=done * tile.arithmetic.row_step_bytes,
