@@ -24,7 +24,11 @@ def generate(
             frame = frames[symbol] = Frame(graph, library)
             main = () if on_vm else graph_executor.emit_main(frame, symbol, target)
             library.add_glue([emit_plan(frame, symbol, target), *main])
-        builtins = virtual_machine.emit_builtins(target) if on_vm else ()
+        builtins = (
+            virtual_machine.emit_builtins(target)
+            if on_vm
+            else [graph_executor.emit_gatherer(target)]
+        )
         library.add_glue(
             [*emit_launcher(list(library.kernels), target, settings.profile), *builtins]
         )

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from tvm_ep.compiler.cpu.target import Target
-from tvm_ep.compiler.ir.expr import Expr, Pointer, as_index, lift
+from tvm_ep.compiler.ir.expr import Pointer, as_index, below, lift
 from tvm_ep.compiler.program.entry_functions import EntryWriter
 from tvm_ep.compiler.program.frame import Argument, Frame, Launch
 from tvm_ep.compiler.program.launch import launch
 
 _STEPS_IN_A_FUNCTION = 50  # LLVM's time grows faster than a function's length
+_GATHER = "tvm_ep_gather"
+_ARGUMENTS_IN_A_CALL = 8
+_SLOTS = 1 << 32  # an argument travels as one word, with its slot in the lower half
 
 
 def emit_main(frame: Frame, symbol: str, target: Target) -> Iterator[Any]:
@@ -25,17 +28,33 @@ def emit_main(frame: Frame, symbol: str, target: Target) -> Iterator[Any]:
     yield main.finish(f"{symbol}_main")
 
 
-def _emit_step(code: EntryWriter, table: Pointer, step: Launch, gathered: Pointer) -> None:
-    def value(argument: Argument) -> Expr:
-        if argument.parameter is None:
-            return table[argument.slot]
-        return lift(code.data(argument.parameter).address + as_index(table[argument.slot]))
+def emit_gatherer(target: Target) -> Any:
+    """Stores the values of some arguments. To call it compiles far sooner than to spell it out."""
+    code = EntryWriter(target, 2 + _ARGUMENTS_IN_A_CALL)
+    table, (_, address, *words) = code.data(0), code.arguments
+    for number, word in enumerate(words):
+        with code.when(below(0, word)):
+            place, parameter = Pointer(address, "int64")[number], word // _SLOTS - 2
+            code.store(place, table[word % _SLOTS])
+            with code.when(below(-1, parameter)):
+                code.store(place, place + lift(code.data(parameter).address))
+    return code.finish(_GATHER)
 
+
+def _word(argument: Argument) -> int:
+    """Never 0, which stands for no argument."""
+    return (1 if argument.parameter is None else argument.parameter + 2) * _SLOTS + argument.slot
+
+
+def _emit_step(code: EntryWriter, table: Pointer, step: Launch, gathered: Pointer) -> None:
     with contextlib.ExitStack() as branches:
         for flag, side in step.branch:
-            truth = Pointer(code.integer(value(flag)), "bool")[0]
+            start = 0 if flag.parameter is None else code.data(flag.parameter).address
+            truth = Pointer(code.integer(lift(start + as_index(table[flag.slot]))), "bool")[0]
             branches.enter_context(code.when(truth if side else ~truth))
-        for number, argument in enumerate(step.arguments):
-            code.store(gathered[number], value(argument))
+        words = [*map(_word, step.arguments), *[0] * _ARGUMENTS_IN_A_CALL]
+        for first in range(0, len(step.arguments), _ARGUMENTS_IN_A_CALL):
+            some = words[first : first + _ARGUMENTS_IN_A_CALL]
+            code.call_symbol(_GATHER, code.tensors, (gathered + first).address, *some)
         tasks = code.integer(table[step.tasks_slot])
         launch(code, step.kernel, gathered, tasks, table + step.profile_slot)
