@@ -8,7 +8,7 @@ set_target_properties(tvm_ep PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden
 target_compile_options(tvm_ep PRIVATE -Wall)
 target_compile_definitions(tvm_ep PRIVATE TVM_EP_VERSION="${SKBUILD_PROJECT_VERSION}")
 target_link_libraries(tvm_ep PRIVATE m)
-install(TARGETS tvm_ep DESTINATION tvm_ep/runtime)
+install(TARGETS tvm_ep DESTINATION tvm_ep.libs)
 
 # An editable install reads the logs from the checkout.
 install(DIRECTORY tuning_logs DESTINATION tvm_ep)

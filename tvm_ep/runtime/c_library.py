@@ -2,13 +2,16 @@
 
 import ctypes
 import os
+import sys
 from ctypes import c_bool, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
-from tvm_ep import runtime
-
-# Not beside __file__: an editable install keeps built files in a folder of their own.
-PATH = next(filter(os.path.exists, (f"{folder}/libtvm_ep.so" for folder in runtime.__path__)))
+# A wheel puts it beside the package. An editable install puts it on the path, far from the source.
+_FOLDERS = (os.path.dirname(os.path.dirname(os.path.dirname(__file__))), *sys.path)
+_PLACES = (os.path.abspath(f"{folder or '.'}/tvm_ep.libs/libtvm_ep.so") for folder in _FOLDERS)
+PATH = next(filter(os.path.exists, _PLACES), "")
+if not PATH:
+    raise ImportError("tvm_ep's native library has not been built; install tvm_ep with pip or uv")
 
 _keeping_gil, _releasing_gil = ctypes.PyDLL(PATH), ctypes.CDLL(PATH)
 
