@@ -11,7 +11,7 @@ import onnx
 from tvm_ep.build import claims
 from tvm_ep.build.progress import compile_progress
 from tvm_ep.compiler.settings import Settings
-from tvm_ep.errors import CompileForbiddenError
+from tvm_ep.errors import CompileError, CompileForbiddenError
 from tvm_ep.options import Options
 from tvm_ep.runtime import cpu, library, tuning_log
 from tvm_ep.runtime.cache import Cache
@@ -70,6 +70,20 @@ class Builder:
         """
         self.require_permission("these inputs need code that the session does not have")
         return self._get(f"variant {label}", [model], settings, example)
+
+    def edge_variants(self, model: onnx.ModelProto, settings: Settings) -> list[Program]:
+        """For the everyday inputs that the partition's general code does not take."""
+        with _compiler_lock, forks_held_off():
+            from tvm_ep.compiler.frontend.edge_cases import edge_cases
+
+            examples = edge_cases(model, settings)
+        programs = []
+        for number, example in enumerate(examples):
+            try:
+                programs.append(self._get(f"edge case {number}", [model], settings, example)[0])
+            except CompileError as error:
+                logger.warning("the context model will lack the code for some shapes: %s", error)
+        return programs
 
     def require_permission(self, why: str) -> None:
         if not self._may_compile:

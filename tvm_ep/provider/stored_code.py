@@ -1,4 +1,4 @@
-"""Which code a context model stores: each partition, for each target."""
+"""Which code a context model stores: each partition's usual variants, for each target."""
 
 from collections.abc import Sequence
 
@@ -21,4 +21,9 @@ def codes_to_store(
             loaded = LoadedProgram(program, settings)
             for index, entry in zip(indexes, program.entries, strict=True):
                 codes[index].append([Code(loaded, entry)])
+    for partition, targets in zip(partitions, codes, strict=True):
+        for variants in targets:
+            settings = variants[0].loaded.settings
+            for program in builder.edge_variants(partition.model, settings):
+                variants.append(Code(LoadedProgram(program, settings), program.entries[0]))
     return codes
