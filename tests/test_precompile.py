@@ -1,3 +1,5 @@
+import shutil
+
 import onnx
 import pytest
 
@@ -37,3 +39,34 @@ def test_a_rebuild_replaces_the_files_but_a_failed_one_changes_nothing(tmp_path)
 def test_two_models_of_one_name_are_refused(tmp_path):
     with pytest.raises(tvm_ep.OptionError, match=r"both become model_ctx\.onnx"):
         compile_models(["a/model.onnx", "b/model.onnx"], tmp_path)
+
+
+def test_compiling_one_model_of_a_group_again_keeps_the_others_working(tmp_path):
+    out = tmp_path / "out"
+    compile_models(save(tmp_path, a=dense(), b=dense(matrix(1))), out)
+    for seed in (2, 3):
+        written = compile_models(save(tmp_path, a=dense(matrix(seed))), out)
+    assert [path.name for path in written] == ["a_ctx.onnx", "a_tvm_2.bin"]
+    load(out / "a_ctx.onnx", dense(matrix(3)), **TRUSTED)
+    load(out / "b_ctx.onnx", dense(matrix(1)), **TRUSTED)
+
+
+@pytest.mark.parametrize("keep", [shutil.copy, shutil.move])
+def test_a_context_that_was_kept_under_another_name_keeps_its_file(tmp_path, keep):
+    path, _ = compile_models(save(tmp_path, a=dense()), tmp_path)
+    keep(path, tmp_path / "a.backup")
+    compile_models(save(tmp_path, a=dense(matrix(1))), tmp_path)
+    load(tmp_path / "a.backup", dense(), **TRUSTED)
+    load(path, dense(matrix(1)), **TRUSTED)
+
+
+def test_the_nodes_that_cannot_be_stored_are_named(tmp_path, caplog):
+    model = parse("""g (float[n, 8] x) => (float[n, 8] y) <int64 trips = {3}> {
+        a = Neg(x)
+        y = Loop(trips, , a) <body = b (int64 i, bool c, float[n, 8] s) => (bool d, float[n, 8] t) {
+            d = Identity(c)
+            [step] t = Add(s, x)
+        }>
+    }""")
+    compile_models(save(tmp_path, a=model), tmp_path)
+    assert "a.onnx: the context model has no code" in caplog.text and "'step'" in caplog.text

@@ -9,9 +9,10 @@ import onnxruntime
 
 from tvm_ep.errors import OptionError, TvmEpError
 from tvm_ep.options import Options, suggest
-from tvm_ep.provider import interruptions, plugin, termination
+from tvm_ep.provider import plugin, termination
 from tvm_ep.provider.lazy import LazyProvider
 from tvm_ep.report import Report
+from tvm_ep.runtime import interruptions
 
 NAMES = ("tvm", "TvmExecutionProvider")
 CPU = "CPUExecutionProvider"
@@ -121,7 +122,7 @@ def create(
     if listed and not _forbids_fallback(options):
         listed.setdefault(CPU, {})
 
-    with plugin.linking(options.intra_op_num_threads) as link:
+    with plugin.linking(options.intra_op_num_threads) as link, termination.watch_load(options):
         try:
             create_in_ort(list(listed.items()), None, *rest)
         except Exception as error:

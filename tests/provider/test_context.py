@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnxruntime.capi import onnxruntime_pybind11_state
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidGraph
 
 import tvm_ep
@@ -25,8 +26,10 @@ from tests.provider.models import (
 )
 from tests.provider.test_claims import both_ways, branches
 from tests.support import assert_close, assert_on_tvm, cpu_session, parse, random
+from tvm_ep.compiler.cpu.target import resolve_target
+from tvm_ep.precompile import compile_models
 from tvm_ep.provider import context_reader, partition
-from tvm_ep.runtime import archive
+from tvm_ep.runtime import archive, cpu
 
 TRUSTED = {"trust_context": True}
 
@@ -331,9 +334,134 @@ def test_rebuilding_a_side_file_does_not_disturb_a_session_that_maps_it(tmp_path
     np.testing.assert_array_equal(session.run(None, feeds)[0], before)
 
 
-@pytest.mark.parametrize("version", range(1, archive.FORMAT_VERSION + 1))
-def test_a_context_of_each_format_still_loads(tmp_path, version):
-    """To add one: `tvm-ep compile` the model `mixed`, saved as mixed.onnx, into a new folder."""
+def kept_context(tmp_path, version):
+    """To add one, save the model `mixed` as mixed.onnx in a new folder, and run there:
+
+    tvm-ep compile mixed.onnx -o . --target x86-64 --target "llvm -mtriple=aarch64-linux-gnu"
+    """
     folder = shutil.copytree(Path(__file__).parent / "contexts" / f"v{version}", tmp_path / "copy")
-    original = folder / "mixed.onnx"
-    load(folder / "mixed_ctx.onnx", original, rows(3), rows(20), on_cpu=["Binarizer"])
+    return folder / "mixed_ctx.onnx", folder / "mixed.onnx"
+
+
+@pytest.mark.parametrize("trust", [False, True])
+@pytest.mark.parametrize("version", range(1, archive.FORMAT_VERSION + 1))
+def test_a_context_of_each_format_still_runs(tmp_path, version, trust):
+    files = kept_context(tmp_path, version)
+    session = load(*files, rows(3), rows(20), on_cpu=["Binarizer"], trust_context=trust)
+    assert used_stored_code(session) == (trust and version > 1)
+
+
+def test_kept_code_runs_when_python_has_to_load_it_too(tmp_path):
+    files = kept_context(tmp_path, archive.FORMAT_VERSION)
+    assert used_stored_code(load(*files, on_cpu=["Binarizer"], executor="graph", **TRUSTED))
+
+
+def test_compile_upgrades_an_old_context_in_its_place(tmp_path):
+    path, original = kept_context(tmp_path, 1)
+    assert compile_models([path], path.parent) == [path, path.with_name("mixed_tvm.bin")]
+    assert used_stored_code(load(path, original, on_cpu=["Binarizer"], **TRUSTED))
+
+
+def test_a_trusted_context_imports_nothing_that_is_slow_until_a_report_is_asked_for(tmp_path):
+    script = """
+        import sys, numpy, tvm_ep
+        session = tvm_ep.InferenceSession(sys.argv[1], provider_options={"trust_context": True})
+        session.run(None, {"x": numpy.ones((3, 8), "float32")})
+        print({"onnx", "tvm", "tvm_ffi", "xxhash", "importlib.metadata"} & set(sys.modules))
+        report = session.report()
+        print(report.partitions, report.weight_bytes > 0, "tvm" in sys.modules)
+    """
+    output = run_python(script, export(mixed(), tmp_path / "m.onnx"))
+    assert output.split() == ["set()", "2", "True", "False"]
+
+
+@pytest.mark.parametrize("executor", [None, "graph"], ids=["by the shim", "by Python"])
+def test_the_best_target_that_this_cpu_can_run_is_taken(tmp_path, executor):
+    onnx.save(dense(), source := tmp_path / "m.onnx")
+    plain = "x86-64" if cpu.host().architecture == "x86_64" else "generic"
+    path, _ = compile_models([source], tmp_path, targets=[plain, OTHER_CPU, "host"])
+    session = load(path, dense(), executor=executor, **TRUSTED)
+    program = session._provider.partitions[0].compiled.codes[0].program
+    assert used_stored_code(session) and set(program.cpu_features) == resolve_target("").features
+
+
+@pytest.mark.parametrize("trust", [False, True])
+@pytest.mark.parametrize("embed", [0, 1])
+def test_contexts_can_be_renamed_merged_and_pruned(tmp_path, embed, trust):
+    text = """g (float[n, 8] x, float[n, 8] z) => (float[n, 8] spare, float[n, 8] y) {
+        spare = Neg(x) a = MatMul(z, w) y = Sub(a, spare)
+    }"""
+    models, config = [dense(), parse(text, w=matrix(1))], {"ep.context_embed_mode": embed}
+    contexts = [
+        onnx.load(export(model, tmp_path / f"{name}.onnx", config, weight_dtype=dtype))
+        for name, model, dtype in zip("ab", models, ["float32", "float16"], strict=True)
+    ]
+
+    def merge(first, second):
+        links = [("y", "x"), ("y", "z")]
+        merged = onnx.compose.merge_models(first, second, links, prefix1="1/", prefix2="2/")
+        merged.graph.value_info.append(merged.graph.output.pop(0))
+        return merged
+
+    onnx.save(merge(*contexts), tmp_path / "both.onnx")
+    session = tvm_ep.InferenceSession(
+        tmp_path / "both.onnx", provider_options={"trust_context": trust}
+    )
+    feeds = {"1/x": random(5, 8)}
+    expected = cpu_session(merge(*models)).run(None, feeds)[0]
+    assert_close(session.run(None, feeds)[0], expected, tolerance=2e-3)
+    assert used_stored_code(session) == trust
+    assert [node.op_type for node in session.report().nodes].count("MatMul") == 2
+
+
+def test_ort_can_tell_whether_a_context_suits_this_cpu(tmp_path):
+    def verdict(info):
+        devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == "tvm"]
+        return onnxruntime_pybind11_state.get_model_compatibility_for_ep_devices(devices, info).name
+
+    def info_of(name, **options):
+        model = onnx.load(export(dense(), tmp_path / f"{name}.onnx", **options))
+        return {each.key: each.value for each in model.metadata_props}["ep_compatibility_info.tvm"]
+
+    ours = info_of("ours")
+    assert verdict(ours) == "EP_SUPPORTED_OPTIMAL"
+    for info in (info_of("other", target=OTHER_CPU), ours.replace("abi=", "abi=9"), "tvm_ep"):
+        assert verdict(info) == "EP_SUPPORTED_PREFER_RECOMPILATION"
+    assert verdict("another provider's") == "EP_NOT_APPLICABLE"
+
+
+def test_disable_model_compile_allows_only_stored_code(tmp_path):
+    path, config = export(broadcast(), tmp_path / "m.onnx"), {"session.disable_model_compile": 1}
+    with pytest.raises(Exception, match=r"MODEL_REQUIRES_COMPILATION.*trust_context is not set"):
+        tvm_ep.InferenceSession(path, session_options(config))
+    fitting, other = ({"x": random(4, 8), "z": random(count, 8)} for count in (4, 1))
+    session = load(path, broadcast(), fitting, config=config, **TRUSTED)
+    with pytest.raises(Exception, match="disable_model_compile is set"):
+        session.run(None, other)
+    assert session.run(None, fitting)[0].shape == (4, 8) and used_stored_code(session)
+
+
+def test_no_side_file_is_overwritten_and_an_equal_one_is_not_repeated(tmp_path):
+    first = export(dense(), tmp_path / "m.onnx").rename(tmp_path / "first.onnx")
+    export(dense(), tmp_path / "m.onnx").unlink()
+    second = export(dense(matrix(1)), tmp_path / "m.onnx").rename(tmp_path / "second.onnx")
+    config = {"ep.share_ep_contexts": 1, "ep.stop_share_ep_contexts": 1}
+    third = export(dense(matrix(2)), tmp_path / "m.onnx", config)
+    assert [name for name in files(tmp_path) if "tvm" in name] == [
+        "m_tvm.bin",
+        "m_tvm_2.bin",
+        "m_tvm_3.bin",
+    ]
+    for seed, path in enumerate([first, second, third]):
+        load(path, dense(matrix(seed)), **TRUSTED)
+
+
+def test_a_group_gets_a_side_file_in_each_of_its_folders(tmp_path):
+    paths = []
+    for seed, folder in enumerate("abac"):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        config = {"ep.share_ep_contexts": 1, "ep.stop_share_ep_contexts": int(folder == "c")}
+        paths.append(export(dense(matrix(seed)), tmp_path / folder / f"m{seed}.onnx", config))
+    assert len(list(tmp_path.glob("*/*.bin"))) == 3
+    for seed, path in enumerate(paths):
+        load(path, dense(matrix(seed)), **TRUSTED)

@@ -5,7 +5,7 @@ import hypothesis.strategies as st
 import numpy as np
 
 from tests.support import check, parse, random
-from tvm_ep.provider.values import as_bytes, as_text
+from tvm_ep.provider.names import as_bytes, as_text
 
 PIECES = st.sampled_from([b"\xe9", b"e9", "\ufffd".encode(), "é".encode(), b"\xef\xbf", b"a"])
 

@@ -3,12 +3,15 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from tests.provider.models import broadcast
 from tests.support import assert_close, check, cpu_session, parse, random, tvm_session
+from tvm_ep.build.builder import Builder
 from tvm_ep.compiler import pipeline
+from tvm_ep.runtime.program import MOST_VARIANTS
 
 
 def pair(first, second):
@@ -58,3 +61,34 @@ def test_a_shape_that_is_an_input_needs_no_compile_for_new_values():
     runs = [{"x": random(12), "s": np.array(shape)} for shape in ([3, 4], [2, 6], [6, 2])]
     report = check(model, *runs).report()
     assert report.compiles + report.cache_hits == 1
+
+
+def test_past_the_limit_the_variant_that_ran_longest_ago_is_evicted(monkeypatch, caplog):
+    """Every count of rows gets a variant of its own, as if the code depended on it."""
+
+    def variant(self, model, settings, label, example):
+        model = onnx.ModelProto.FromString(model.SerializeToString())
+        model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = len(example["x"])
+        labels.append(label)
+        return self.program([model], settings), True
+
+    labels, model = [], parse("g (float[n] x) => (float[n] y) { y = Neg(x) }")
+    monkeypatch.setattr(Builder, "variant", variant)
+    session = tvm_session(model, input_names="x", input_shapes="[1]", threads=1)
+
+    def run(count):
+        x = np.arange(count, dtype=np.float32)
+        np.testing.assert_array_equal(session.run(None, {"x": x})[0], -x)
+
+    for count in range(2, MOST_VARIANTS + 4):
+        run(count)
+        run(2)
+    assert len(session._provider.partitions[0].variants) == MOST_VARIANTS
+    assert caplog.text.count(f"more than {MOST_VARIANTS} variants") == 1
+    labels.clear()
+    for count in (1, 2, MOST_VARIANTS + 3, 3):
+        run(count)
+    assert len(labels) == 1
+
+    with ThreadPoolExecutor(4) as pool:  # runs go on while others evict
+        list(pool.map(run, [*range(1, MOST_VARIANTS + 4), *[2, 5] * 50] * 2))

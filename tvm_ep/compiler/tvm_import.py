@@ -3,6 +3,7 @@
 import functools
 import os
 
+from tvm_ep.runtime import interruptions
 from tvm_ep.runtime.digest import require_tvm
 from tvm_ep.runtime.lock import forks_held_off
 
@@ -16,7 +17,8 @@ def import_tvm() -> None:
     if is_homeless:
         os.environ["XDG_CACHE_HOME"] = os.devnull
     try:
-        import tvm.target.codegen  # noqa: F401
+        with interruptions.postponed():
+            import tvm.target.codegen  # noqa: F401
     finally:
         if is_homeless:
             del os.environ["XDG_CACHE_HOME"]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tvm_ep.provider.names import as_bytes
 from tvm_ep.runtime import records, wire
 from tvm_ep.runtime.archive import Archive
 from tvm_ep.runtime.program import ABI
@@ -81,7 +82,8 @@ def manifest(stored: StoredPartition, variants: Iterable[list[LoadableVariant]])
         )
         for code, loadable in zip(stored.codes, variants, strict=True)
     ]
-    return wire.encode(ABI, needs_python, wire.encode([w.name for w in stored.weights]), codes)
+    names = wire.encode([as_bytes(weight.name) + b"\0" for weight in stored.weights])
+    return wire.encode(ABI, needs_python, names, codes)
 
 
 def compatibility(stored: StoredPartition) -> str:

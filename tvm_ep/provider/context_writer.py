@@ -18,6 +18,7 @@ from tvm_ep.provider.context_format import (
     StoredVariant,
     StoredWeight,
 )
+from tvm_ep.provider.names import as_bytes
 from tvm_ep.provider.ort_api import Handle
 from tvm_ep.provider.partition import Code, Compiled, Partition
 from tvm_ep.provider.session_config import SessionConfig
@@ -178,8 +179,8 @@ def _create_node(
     name: str, inputs: Sequence[str], outputs: Sequence[str], attributes: Mapping[str, int | bytes]
 ) -> Handle:
     made = [_create_attribute(key, value) for key, value in attributes.items() if value != b""]
-    input_names = api.array([each.encode() for each in inputs], ctypes.c_char_p)
-    output_names = api.array([each.encode() for each in outputs], ctypes.c_char_p)
+    input_names = api.array(list(map(as_bytes, inputs)), ctypes.c_char_p)
+    output_names = api.array(list(map(as_bytes, outputs)), ctypes.c_char_p)
     return api.get(
         "CreateNode",
         *(b"EPContext", b"com.microsoft", name.encode()),

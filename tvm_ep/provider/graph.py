@@ -12,6 +12,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto
 
 from tvm_ep.provider import ort_api as api
 from tvm_ep.provider import values
+from tvm_ep.provider.names import as_text
 from tvm_ep.provider.ort_api import Handle
 
 MOST_NODES = 30_000  # a language model of 80 layers, spelt out, has half as many
@@ -223,7 +224,7 @@ def _subgraph_handles(node: Handle) -> list[tuple[str, Handle]]:
         return []
     graphs, names = (c_void_p * count)(), (c_char_p * count)()
     api.call("Node_GetSubgraphs", node, graphs, count, names)
-    return sorted((values.as_text(name), graph) for name, graph in zip(names, graphs, strict=True))
+    return sorted((as_text(name), graph) for name, graph in zip(names, graphs, strict=True))
 
 
 def _opsets(graph: Handle) -> dict[str, int]:
@@ -231,5 +232,5 @@ def _opsets(graph: Handle) -> dict[str, int]:
     domains, versions = (c_char_p * count)(), (c_int64 * count)()
     api.call("Graph_GetOperatorSets", graph, domains, versions, count)
     return {
-        values.as_text(domain): version for domain, version in zip(domains, versions, strict=True)
+        as_text(domain): version for domain, version in zip(domains, versions, strict=True)
     }

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 from tvm_ep.options import CODE_OPTIONS, Options, warn_about_retired
 from tvm_ep.provider import ort_api as api
 from tvm_ep.provider import shim
+from tvm_ep.provider.names import as_text
 from tvm_ep.provider.ort_api import Handle
 from tvm_ep.provider.session_config import SessionConfig
+from tvm_ep.runtime import interruptions
 from tvm_ep.runtime.lock import ProcessLock, forks_held_off
 
 if TYPE_CHECKING:
@@ -87,7 +89,7 @@ class LazyProvider:
     def _whole(self) -> "Provider":
         with self._lock:
             if self._provider is None:
-                with forks_held_off():
+                with forks_held_off(), interruptions.postponed():
                     from tvm_ep.provider.provider import Provider
 
                 provider = Provider(self._options, self._config, self._native, self._packs_later)
@@ -102,4 +104,4 @@ def _name(node: Handle) -> str:
     name = api.get("Node_GetName", node, kind=ctypes.c_char_p)
     for output in () if name else filter(None, api.handles("Node_GetOutputs", node)):
         name = name or api.get("GetValueInfoName", output, kind=ctypes.c_char_p)
-    return (name or b"").decode(errors="backslashreplace")
+    return as_text(name or b"")

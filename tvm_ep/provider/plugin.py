@@ -17,13 +17,13 @@ from tvm_ep.errors import (
     OptionError,
     TvmEpError,
 )
-from tvm_ep.provider import interruptions, shim
 from tvm_ep.provider import ort_api as api
+from tvm_ep.provider import shim
 from tvm_ep.provider.lazy import LazyProvider
 from tvm_ep.provider.ort_api import ErrorCode, Handle
 from tvm_ep.provider.session_config import SessionConfig
 from tvm_ep.provider.shim import Method
-from tvm_ep.runtime import c_library
+from tvm_ep.runtime import c_library, interruptions
 from tvm_ep.runtime.lock import ProcessLock
 
 logger = logging.getLogger(__name__)
@@ -110,7 +110,9 @@ def _dispatch(provider: LazyProvider, method: Method, arguments: tuple[int, ...]
 
 
 def _interrupted(error: BaseException) -> Handle:
-    """For what our callbacks let through, which only a signal handler raises."""
+    """For what our callbacks let through, which comes from outside the compile."""
+    if isinstance(error, interruptions.Cancelled):
+        return api.status(ErrorCode.MODEL_LOAD_CANCELED, "[tvm_ep] the load was canceled")
     return api.status(ErrorCode.FAIL, interruptions.hold(error))
 
 

@@ -6,6 +6,7 @@ import weakref
 from ctypes import byref, c_char_p, c_size_t
 
 from tvm_ep.provider import ort_api as api
+from tvm_ep.provider.names import as_bytes
 from tvm_ep.provider.ort_api import Handle
 
 _UINT8 = 2  # in ONNX's numbering
@@ -45,7 +46,7 @@ class SessionConfig:
         """
         if name not in self._overridden:
             try:
-                api.call("AddInitializer", self._clone, name.encode(), self._probe)
+                api.call("AddInitializer", self._clone, as_bytes(name), self._probe)
                 self._overridden[name] = False
             except api.OrtError:
                 self._overridden[name] = True

@@ -2,8 +2,28 @@
 
 from collections.abc import Sequence
 
+import onnx
+
 from tvm_ep.build.builder import Builder
+from tvm_ep.build.claims import Claims
+from tvm_ep.build.nesting import operands
 from tvm_ep.provider.partition import Code, Compiled, LoadedProgram
+
+_UNSTEADY = "its rank depends on which sizes are 1, and a context model has code for one rank"
+
+
+def nodes_of_unsteady_rank(graph: onnx.GraphProto, claims: Claims) -> dict[int, str]:
+    """Those after a Squeeze without axes that stays with ORT, until ORT knows a rank again."""
+    ranked = {info.name for info in graph.value_info if info.type.tensor_type.HasField("shape")}
+    unsteady: set[str] = set()
+    reasons = {}
+    for index, (node, reason) in enumerate(zip(graph.node, claims.reasons, strict=True)):
+        if not unsteady.isdisjoint(operands(node)):
+            reasons[index] = _UNSTEADY
+        has_axes = any(node.input[1:]) or bool(node.attribute)
+        if index in reasons or (node.op_type == "Squeeze" and reason and not has_axes):
+            unsteady.update(set(node.output) - ranked)
+    return reasons
 
 
 def codes_to_store(

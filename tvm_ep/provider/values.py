@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import os
-import re
 from ctypes import byref, c_bool, c_char_p, c_int, c_int64, c_size_t
 from enum import IntEnum
 from pathlib import Path
@@ -13,14 +12,13 @@ import onnx
 from onnx import AttributeProto, TensorProto
 
 from tvm_ep.provider import ort_api as api
+from tvm_ep.provider.names import as_text
 from tvm_ep.provider.ort_api import Handle
 from tvm_ep.runtime.recipe import Array
 from tvm_ep.runtime.weight_files import find_in_file
 from tvm_ep.runtime.weights import Weight
 
 _TENSOR = 1  # of ORT's ONNXType
-_NOT_TEXT = re.compile("[\udc80-\udcff\ufffd]")
-_ESCAPED_BYTE = re.compile("\ufffd([0-9a-f]{2})".encode())
 
 
 class AttributeKind(IntEnum):
@@ -34,23 +32,6 @@ class AttributeKind(IntEnum):
     STRINGS = 6
     GRAPH = 7
     TENSOR = 8
-
-
-def as_text(name: bytes) -> str:
-    """ORT takes any bytes for a name, and protobuf only UTF-8. `as_bytes` undoes this."""
-    text = name.decode(errors="surrogateescape")
-    if text.isascii():
-        return text
-    return _NOT_TEXT.sub(
-        lambda found: "".join(
-            f"\ufffd{byte:02x}" for byte in found[0].encode(errors="surrogateescape")
-        ),
-        text,
-    )
-
-
-def as_bytes(text: str) -> bytes:
-    return _ESCAPED_BYTE.sub(lambda found: bytes.fromhex(found[1].decode()), text.encode())
 
 
 def text(getter: str, owner: Handle) -> str:

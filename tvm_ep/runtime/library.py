@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from tvm_ep.errors import OptionError, TvmEpError
-from tvm_ep.runtime import c_library, cpu
+from tvm_ep.runtime import c_library, cpu, interruptions
 from tvm_ep.runtime.digest import require_tvm
 from tvm_ep.runtime.lock import forks_held_off
 from tvm_ep.runtime.program import Entry, Program
@@ -46,7 +46,7 @@ class Library:
         self.machine_caller = 0
         if program.bytecode:
             require_tvm("the VM")
-            with forks_held_off():
+            with forks_held_off(), interruptions.postponed():
                 from tvm_ep.runtime import machine
 
                 self.machine_caller = machine.caller()

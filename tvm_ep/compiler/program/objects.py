@@ -22,7 +22,7 @@ from tvm_ep.compiler.program.kernel_functions import (
 )
 from tvm_ep.compiler.program.object_file import ObjectFile, read_object
 from tvm_ep.compiler.tir.code import Routine, symbol_for
-from tvm_ep.runtime import c_library
+from tvm_ep.runtime import c_library, interruptions
 from tvm_ep.runtime.lock import forks_held_off
 
 _REMEMBERED = 2048  # functions, so that a variant or a retuned model compiles only what is new
@@ -60,6 +60,7 @@ class ObjectFiles:
         self._glue.append(self._pool.submit(_compile, functions, self.target, 1))
 
     def _add(self, symbol: str, emit: Callable[[], TirFunction]) -> _Compiled:
+        interruptions.checkpoint()
         if symbol not in self._functions:
             compiled = _remembered.get((self.target, symbol))
             if compiled is None:
@@ -79,6 +80,7 @@ class ObjectFiles:
         pending = [compiled.code for compiled in self._functions.values()] + self._glue
         objects = []
         for code in pending:
+            interruptions.checkpoint()
             objects.append(code.result())
             progress(len(objects), len(pending))
         self._remember()

@@ -8,7 +8,8 @@
 
 #include "plugin.h"
 
-static OrtStatus *refuse(const char *what, const Problem *problem) {
+static OrtStatus *refuse(const Held *held, const Problem *problem) {
+  const char *what = held ? held->description : "the context model";
   return failure(ORT_INVALID_GRAPH, "cannot use %s: %s", what, problem->text);
 }
 
@@ -35,32 +36,32 @@ static OrtStatus *open_payload(Provider *provider, const OrtGraph *graph, const 
   const char *model;
   TRY(Graph_GetModelPath(graph, &model));
   if (!model || !*model) model = GetKeyValue(provider->config, "ep.context_file_path");
-  size_t size, bytes = (provider->payload_count + 1) * sizeof(Payload *);
-  Payload **payloads = realloc(provider->payloads, bytes), *payload;
-  if (!payloads) return out_of_memory(bytes);
-  provider->payloads = payloads;
+  size_t size;
   char *content = read_string(node, "ep_cache_context", &size);
-  if (!content) return out_of_memory(size);
+  Held *held = malloc(sizeof *held + PATH_MAX);
+  if (!content || !held) return free(content), free(held), out_of_memory(size);
 
   Problem problem;
-  char what[PATH_MAX] = "the embedded context";
   if (read_switch(node, "embed_mode")) {
-    payload = payload_adopt(content, size, &problem);
+    snprintf(held->description, PATH_MAX, "the embedded context");
+    held->payload = payload_adopt(content, size, &problem);
   } else {
-    snprintf(what, sizeof what, "the context file %s", content);
-    payload = map_beside(model, content, &problem);
+    snprintf(held->description, PATH_MAX, "the context file %s", content);
+    held->payload = map_beside(model, content, &problem);
     free(content);
   }
-  if (!payload) return refuse(what, &problem);
-  payloads[provider->payload_count++] = payload;
+  OrtStatus *status = held->payload ? NULL : refuse(held, &problem);
+  if (status) return free(held), status;
+  held->next = provider->payloads;
+  provider->payloads = held;
   return NULL;
 }
 
-static Archive *find_archive(Provider *provider, const char *blob) {
-  for (size_t i = 0; i < provider->payload_count; i++)
-    if (archive_has(payload_archive(provider->payloads[i]), blob))
-      return payload_archive(provider->payloads[i]);
-  return NULL;
+void release_payloads(Provider *provider) {
+  for (Held *held; (held = provider->payloads); free(held)) {
+    provider->payloads = held->next;
+    payload_release(held->payload);
+  }
 }
 
 /* ---- One node ---- */
@@ -87,7 +88,8 @@ static bool check_ports(const Context *context, Problem *problem) {
     bool is_input = i < lists[0].count;
     const void *info = is_input ? lists[0].items[i] : lists[1].items[i - lists[0].count];
     int type = info ? element_type_of(info) : 0;
-    if (type != entry->ports[i].onnx_type && (is_input || type != 0))
+    if (is_input && !info) return complain(problem, "its EPContext node lacks an input");
+    if (type != entry->ports[i].onnx_type && type != 0) /* a run checks an unknown one */
       return complain(problem, "the model gives '%s' another type than it was made with",
                       name_of(info));
   }
@@ -116,17 +118,20 @@ static OrtStatus *refuse_overrides(Provider *provider, Reader names) {
 }
 
 /* `notes` has two names with a space between: of Python's record, and of our manifest. */
-static bool load_manifest(Provider *provider, const char *notes, Context *context,
-                          Problem *problem) {
-  const char *space = strchr(notes, ' ');
-  Archive *archive = space ? find_archive(provider, space + 1) : NULL;
-  if (!archive)
-    return complain(problem, "its .bin lacks its partitions, so it is from another model or group, "
-                             "or was rebuilt since");
-  if (!manifest_load(archive, space + 1, &context->manifest, problem)) return false;
+static OrtStatus *load_notes(Provider *provider, const char *notes, Context *context) {
+  const char *space = strchr(notes, ' '), *name = space ? space + 1 : "";
+  Held *held = provider->payloads;
+  while (held && !archive_has(payload_archive(held->payload), name)) held = held->next;
+  if (!held)
+    return refuse(provider->payloads, &(Problem){"it lacks this model's partitions, so it is from "
+                                                 "another model or group, or was rebuilt since"});
+  Archive *archive = payload_archive(held->payload);
+  Problem problem;
+  if (!manifest_load(archive, name, &context->manifest, &problem) || !check_ports(context, &problem))
+    return refuse(held, &problem);
   context->origin = (Origin){archive->file, context->manifest.target};
   snprintf(context->origin.record, sizeof context->origin.record, "%s", notes);
-  return true;
+  return NULL;
 }
 
 static OrtStatus *read_context(Provider *provider, const OrtNode *node, Context *context) {
@@ -134,11 +139,9 @@ static OrtStatus *read_context(Provider *provider, const OrtNode *node, Context 
   TRY(list_of(node, NODE_OUTPUTS, context->ports + 1));
   size_t size;
   char *notes = read_string(node, "notes", &size);
-  if (!notes) return out_of_memory(size);
-  Problem problem;
-  bool is_usable = load_manifest(provider, notes, context, &problem);
+  OrtStatus *status = notes ? load_notes(provider, notes, context) : out_of_memory(size);
   free(notes);
-  return is_usable && check_ports(context, &problem) ? NULL : refuse("the context model", &problem);
+  return status;
 }
 
 /* ORT numbers a fused node's inputs and outputs in an order of its own, and drops unread outputs. */
@@ -210,8 +213,7 @@ OrtStatus *tvm_ep_claim_contexts(Provider *provider, const OrtGraph *graph, void
 
   payloads_lock();
   if (!status && nodes.count > 0) status = check_all(provider, graph, &nodes);
-  while (status && !provider->nodes && provider->payload_count > 0)
-    payload_release(provider->payloads[--provider->payload_count]);
+  if (status && !provider->nodes) release_payloads(provider);
   payloads_unlock();
 
   for (size_t i = 0; i < nodes.count && !status; i++)

@@ -146,6 +146,16 @@ bool is_our_context(const OrtNode *node);
 
 /* ---- context.c ---- */
 
+/* A payload that a session uses. */
+typedef struct Held {
+  struct Held *next;
+  Payload *payload;
+  char description[]; /* for errors */
+} Held;
+
+/* The caller holds the payloads' lock. */
+void release_payloads(Provider *provider);
+
 /* Claims our EPContext nodes if the stored code of them all can run, and says how many. */
 EXPORT OrtStatus *tvm_ep_claim_contexts(Provider *provider, const OrtGraph *graph, void *support,
                                         size_t *claimed);
@@ -189,8 +199,7 @@ struct Provider {
   int tasks;
   bool zero_copy, is_trusting, has_trimmed, has_warned;
   Node *nodes;
-  Payload **payloads;
-  size_t payload_count;
+  struct Held *payloads;
   ArenaPool arenas;
   atomic_int arena_policy;
   _Atomic(uint64_t) active_runs;

@@ -139,9 +139,8 @@ EXPORT void tvm_ep_drop_provider(Provider *provider) {
     node_free(node);
   }
   payloads_lock();
-  for (size_t i = 0; i < provider->payload_count; i++) payload_release(provider->payloads[i]);
+  release_payloads(provider);
   payloads_unlock();
-  free(provider->payloads);
   free(provider->compatibility);
   free(provider);
 }

@@ -1,4 +1,4 @@
-"""Carrying what a signal handler raises out of a compile, and across ORT, as itself."""
+"""Stopping a compile from outside: by a signal handler's exception, or by cancelling the load."""
 
 import contextlib
 import ctypes
@@ -20,9 +20,40 @@ class _Unwinding(BaseException):
     """Stands in for a handler's exception, so that no `except Exception` takes it for a fault."""
 
 
+class Cancelled(BaseException):
+    """The load was cancelled. No `except Exception` may take this for a fault either."""
+
+
 @contextlib.contextmanager
-def unswallowed() -> Iterator[None]:
+def cancellable(is_cancelled: Callable[[], bool]) -> Iterator[None]:
+    """`checkpoint` asks that function, on this thread and in this block."""
+    _this_thread.is_cancelled = is_cancelled
+    try:
+        yield
+    finally:
+        vars(_this_thread).pop("is_cancelled", None)
+
+
+def checkpoint() -> None:
+    if getattr(_this_thread, "is_cancelled", bool)():
+        raise Cancelled
+
+
+def unswallowed() -> contextlib.AbstractContextManager[None]:
     """If a signal handler raises in this block, the block raises the same, whatever it catches."""
+    return _guarding_handlers(postpones=False)
+
+
+def postponed() -> contextlib.AbstractContextManager[None]:
+    """What a signal handler raises waits for the end of this block.
+
+    It is for imports: a package such as TVM cannot be imported again once that has failed halfway.
+    """
+    return _guarding_handlers(postpones=True)
+
+
+@contextlib.contextmanager
+def _guarding_handlers(postpones: bool) -> Iterator[None]:
     raised: list[BaseException] = []
 
     def guard(handler: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,11 +62,14 @@ def unswallowed() -> Iterator[None]:
                 handler(number, frame)
             except BaseException as error:
                 raised.append(error)
-                raise _Unwinding from None
+                if not postpones:
+                    raise _Unwinding from None
 
         return guarded
 
     handlers = _handlers()
+    if not postpones and handlers.get(signal.SIGINT) is signal.default_int_handler:
+        del handlers[signal.SIGINT]  # nothing takes its KeyboardInterrupt for a fault
     guards = {number: guard(handler) for number, handler in handlers.items()}
     try:
         for number, guarded in guards.items():
@@ -66,15 +100,11 @@ def raise_held(error_from_ort: Exception) -> None:
 
 
 def _handlers() -> dict[int, Callable[..., Any]]:
-    """Those that the program set. They run only on the main thread."""
+    """Python runs them only on the main thread."""
     if threading.current_thread() is not threading.main_thread():
         return {}
     handlers = ((number, signal.getsignal(number)) for number in _SIGNALS)
-    return {
-        number: handler
-        for number, handler in handlers
-        if callable(handler) and handler is not signal.default_int_handler
-    }
+    return {number: handler for number, handler in handlers if callable(handler)}
 
 
 def _swap(number: int, old: Callable[..., Any], new: Callable[..., Any]) -> None:
