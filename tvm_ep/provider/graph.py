@@ -231,6 +231,4 @@ def _opsets(graph: Handle) -> dict[str, int]:
     count = api.get("Graph_GetNumOperatorSets", graph, kind=c_size_t)
     domains, versions = (c_char_p * count)(), (c_int64 * count)()
     api.call("Graph_GetOperatorSets", graph, domains, versions, count)
-    return {
-        as_text(domain): version for domain, version in zip(domains, versions, strict=True)
-    }
+    return {as_text(domain): version for domain, version in zip(domains, versions, strict=True)}

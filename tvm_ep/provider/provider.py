@@ -247,7 +247,9 @@ class Provider:
         if self._writer:
             if unsteady := stored_code.nodes_of_unsteady_rank(offer.model.graph, claims):
                 obstacles = unsteady | offer.obstacles
-                claims = self._builder.claims(offer.model, obstacles, is_model=True, greedy=self._greedy)
+                claims = self._builder.claims(
+                    offer.model, obstacles, is_model=True, greedy=self._greedy
+                )
             self._writer.begin(api.text("Graph_GetModelPath", handle))
             if not claims.groups:  # no compile follows, and a group may be waiting for this model
                 self._writer.finish()
