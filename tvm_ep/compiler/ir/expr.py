@@ -8,6 +8,7 @@ from typing import Any, Union
 
 import numpy as np
 
+from tvm_ep.compiler.ir.dtypes import DTYPES
 from tvm_ep.compiler.ir.sizes import Axis, Size, Sym, axes_of, never_negative
 from tvm_ep.compiler.ir.term import Term, interned, rewrite, walk
 
@@ -30,6 +31,7 @@ class Expr(Term):
     load(tensor, *indices)           read(memory, offset), which a load becomes once laid out
     reduce(kind, body, *axes)        guarded(condition, value, otherwise), which is lazy
     accumulator(name), which a kernel fills     register(handle), made during code generation
+    code(real, zero), which `nearest_code` makes
     intrinsic(name, signature, *words), one of LLVM's, on the narrow elements of 32-bit lanes
     """
 
@@ -46,9 +48,14 @@ class Expr(Term):
             return below(args[0], 0)
         if self.op == "guarded":
             return guarded(*args)
+        if self.op == "cast":
+            result: Expr = args[0].astype(self.dtype)
+            return result
         return node(self.op, self.dtype, *args)
 
     def astype(self, dtype: str) -> Expr:
+        if self.op == "code" and dtype == "float32":  # with no detour through the narrow format
+            return _shifted_code(*self.args) - (ROUNDER - self.args[1].astype(dtype))
         return self if dtype == self.dtype else node("cast", dtype, self)
 
     def reinterpret(self, dtype: str) -> Expr:
@@ -224,6 +231,23 @@ def clamp(x: Expr, low: Value, high: Value) -> Expr:
 def fma(a: Value, b: Value, c: Value) -> Expr:
     """a * b + c, with one rounding where the CPU can."""
     return apply("fma", a, b, c)
+
+
+def nearest_code(real: Expr, zero: Expr) -> Expr:
+    """Rounds a float32, adds the zero point and saturates. NaN gives the lowest code, as in ORT."""
+    return node("code", zero.dtype, real, zero)
+
+
+def _shifted_code(real: Expr, zero: Expr) -> Expr:
+    values = DTYPES[zero.dtype].values
+    low, high = (limit - zero.astype("float32") for limit in (values[0], values[-1]))
+    real = where(real > low, real, low)
+    return where(real < high, real, high) + ROUNDER
+
+
+def spelt_out_code(real: Expr, zero: Expr) -> Expr:
+    """What `nearest_code` stands for."""
+    return _shifted_code(real, zero).reinterpret("int32").astype(zero.dtype) + zero
 
 
 def reductions(value: Any) -> list[Expr]:

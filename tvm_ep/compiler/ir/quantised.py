@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvm_ep.compiler.ir.dtypes import DTYPES
-from tvm_ep.compiler.ir.expr import ROUNDER, Expr, as_index, where
+from tvm_ep.compiler.ir.expr import as_index
 from tvm_ep.compiler.ir.graph import Derivation, Tensor, TensorOperation, current
 from tvm_ep.compiler.ir.sizes import Size
 from tvm_ep.compiler.ir.tensors import (
@@ -135,12 +135,3 @@ def known_value(x: Tensor) -> float | None:
     values = set() if x.content is None else set(x.content.flat)
     value = values.pop() if len(values) == 1 else None
     return value if isinstance(value, int | float) else None
-
-
-def nearest_code(real: Expr, zero: Expr) -> Expr:
-    """Rounds and saturates to the zero point's format. NaN gives the lowest code, as in ORT."""
-    values = DTYPES[zero.dtype].values
-    low, high = (limit - zero.astype(real.dtype) for limit in (values[0], values[-1]))
-    real = where(real > low, real, low)
-    rounded = (where(real < high, real, high) + ROUNDER).reinterpret("int32")
-    return rounded.astype(zero.dtype) + zero

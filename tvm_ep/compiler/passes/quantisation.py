@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 
 from tvm_ep.compiler.ir.dtypes import DTYPES
-from tvm_ep.compiler.ir.expr import ROUNDER, Expr, fma, where
+from tvm_ep.compiler.ir.expr import Expr, const, fma, nearest_code, where
 from tvm_ep.compiler.ir.graph import Graph, Tensor, TensorOperation, current
 from tvm_ep.compiler.ir.products import Convolution, Exact, MatMul
 from tvm_ep.compiler.ir.quantised import (
@@ -16,7 +16,6 @@ from tvm_ep.compiler.ir.quantised import (
     Quantise,
     Quantised,
     known_value,
-    nearest_code,
 )
 from tvm_ep.compiler.ir.tensors import (
     cast,
@@ -235,12 +234,9 @@ def _sum_of_codes(*terms: Quantised, scale: Tensor, zero: Tensor) -> Tensor:
         lambda z, ra, za, rb, zb: z - (ra * za + rb * zb),
         *(cast(x, "float32") for x in (zero, ratios[0], a.zero, ratios[1], b.zero)),
     )
-    values = DTYPES[zero.dtype].values
 
     def element(x: Expr, y: Expr, x_ratio: Expr, y_ratio: Expr, rest: Expr) -> Expr:
         real = fma(x.astype("float32"), x_ratio, fma(y.astype("float32"), y_ratio, rest))
-        real = where(real > values[0], real, values[0])
-        real = where(real < values[-1], real, values[-1])
-        return (real + ROUNDER).reinterpret("int32").astype(zero.dtype)
+        return nearest_code(real, const(0, zero.dtype))
 
     return pointwise(element, a.codes, b.codes, *ratios, fixed)

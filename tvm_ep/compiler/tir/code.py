@@ -193,7 +193,7 @@ class CodeWriter(Values):
 
     def width_for(self, value: Expr, extent: Size) -> int:
         """Of the vectors in which to compute a value: several at once, if its chain is long."""
-        is_long = any(getattr(term, "op", "") in POLYNOMIALS for term in walk(value))
+        is_long = any(getattr(term, "op", "") in (*POLYNOMIALS, "code") for term in walk(value))
         if not is_long:
             return self.lanes
         return self.wide if isinstance(extent, int) else 2 * self.lanes  # a rest would be masked
@@ -209,6 +209,10 @@ class CodeWriter(Values):
             return
         yield from self.masked_vectors(extent - rest, lane, split)
         with self.when(self._is_last_task if split else TRUE):  # masks are slow on some CPUs
+            if rest > self.lanes and rest.bit_count() > 1:  # LLVM narrows odd vectors badly
+                first = 1 << rest.bit_length() - 1
+                yield extent - rest + Lane(first)
+                rest -= first
             yield extent - rest + (Lane(rest) if rest > 1 else 0)
 
     def masked_vectors(self, extent: Size, lane: Size, split: bool = False) -> Iterator[Size]:

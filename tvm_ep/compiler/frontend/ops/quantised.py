@@ -8,7 +8,7 @@ from tvm_ep.compiler.frontend.ops.operands import axis_of, expect, expect_shape,
 from tvm_ep.compiler.frontend.ops.registry import lowers
 from tvm_ep.compiler.frontend.signature import NARROW, dtype_of
 from tvm_ep.compiler.ir.dtypes import DTYPES
-from tvm_ep.compiler.ir.expr import Expr, const, larger, smaller, where
+from tvm_ep.compiler.ir.expr import Expr, const, larger, nearest_code, smaller, where
 from tvm_ep.compiler.ir.graph import Tensor, sizes
 from tvm_ep.compiler.ir.products import Exact, convolve, matmul
 from tvm_ep.compiler.ir.quantised import (
@@ -16,7 +16,6 @@ from tvm_ep.compiler.ir.quantised import (
     by_element,
     dequantise,
     known_value,
-    nearest_code,
     quantise,
 )
 from tvm_ep.compiler.ir.sizes import Size, ceildiv, ravel
