@@ -12,6 +12,7 @@ from typing import Annotated
 import numpy as np
 import typer
 
+import tvm_ep
 from benchmarks import zoo
 from tvm_ep.precompile import compile_models
 
@@ -22,13 +23,18 @@ _PROCESS = """
 import json, sys, time
 start = time.perf_counter()
 import numpy, onnxruntime
-side, model, feeds = sys.argv[1:]
+side, model, feeds, library = sys.argv[1:]
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = 2
 if side == "tvm":
     import tvm_ep
     trust = {"trust_context": True}
     create = lambda: tvm_ep.InferenceSession(model, options, provider_options=trust)
+elif side == "plugin":  # as a program in another language would load it
+    onnxruntime.register_execution_provider_library("tvm_ep", library)
+    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == "tvm"]
+    options.add_provider_for_devices(devices, {"trust_context": "true"})
+    create = lambda: onnxruntime.InferenceSession(model, options)
 else:
     create = lambda: onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
@@ -58,11 +64,17 @@ print(json.dumps(figures))
 
 
 def warm_start(model: str = "minilm", repeats: Repeats = 5) -> None:
-    """From import to first answer with a warm cache, against ORT's CPU provider."""
+    """From import to first answer against ORT: with a warm cache, and from a context model."""
     with tempfile.TemporaryDirectory() as folder:
         feeds = _save_feeds(model, Path(folder))
         _measure("tvm", zoo.path(model), feeds, {})  # fills the cache
-        _compare(model, zoo.path(model), feeds, {}, repeats)
+        context = compile_models([zoo.path(model)], folder)[0]
+        ways = {
+            "cache": ("tvm", zoo.path(model)),
+            "context": ("tvm", context),
+            "plugin": ("plugin", context),
+        }
+        _compare(model, ways, feeds, {}, repeats)
 
 
 def context_group(repeats: Repeats = 3) -> None:
@@ -79,7 +91,8 @@ def context_group(repeats: Repeats = 3) -> None:
         moved = (folder / "made").rename(folder / "moved")
         bare = {"PATH": "", "TVM_EP_CACHE_DIR": str(folder / "empty")}
         for name in names:
-            _compare(name, moved / f"{name}_ctx.onnx", _save_feeds(name, folder), bare, repeats)
+            ways = {"context": ("tvm", moved / f"{name}_ctx.onnx")}
+            _compare(name, ways, _save_feeds(name, folder), bare, repeats)
 
 
 def _save_feeds(name: str, folder: Path) -> Path:
@@ -87,20 +100,29 @@ def _save_feeds(name: str, folder: Path) -> Path:
     return path
 
 
-def _compare(name: str, ours: Path, feeds: Path, environment: dict[str, str], repeats: int) -> None:
-    sides = {"ort": zoo.path(name), "tvm": ours}
+def _compare(
+    name: str,
+    ways: dict[str, tuple[str, Path]],
+    feeds: Path,
+    environment: dict[str, str],
+    repeats: int,
+) -> None:
+    """Each of our ways is a side of the script, and the model that it loads."""
+    every = {"ORT": ("ort", zoo.path(name)), **ways}
     rounds = [
-        {side: _measure(side, model, feeds, environment) for side, model in sides.items()}
+        {way: _measure(side, model, feeds, environment) for way, (side, model) in every.items()}
         for _ in range(repeats)
     ]
-    print(f"{name:26}{'ORT':>9}{'tvm_ep':>9}{'ratio':>7}")
-    for figure in rounds[0]["ort"]:
-        ort, tvm = (min(each[side][figure] for each in rounds) for side in sides)
-        print(f"{figure:26}{ort:9.2f}{tvm:9.2f}" + (f"{tvm / ort:7.2f}" if ort else ""))
+    print(f"{name:26}{'ORT':>9}" + "".join(f"{way:>10}{'ratio':>7}" for way in ways))
+    for figure in rounds[0]["ORT"]:
+        ort, *ours = (min(each[way][figure] for each in rounds) for way in every)
+        cells = (f"{each:10.3f}" + (f"{each / ort:7.2f}" if ort else " " * 7) for each in ours)
+        print(f"{figure:26}{ort:9.3f}" + "".join(cells))
 
 
 def _measure(side: str, model: Path, feeds: Path, environment: dict[str, str]) -> dict[str, float]:
     command = [sys.executable, "-P", "-c", _PROCESS, side, str(model), str(feeds)]
+    command.append(tvm_ep.get_library_path())
     environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"} | environment
     return json.loads(
         subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout

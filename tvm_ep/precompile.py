@@ -20,7 +20,8 @@ from tvm_ep.session import InferenceSession
 
 logger = logging.getLogger(__name__)
 
-_MODEL_START = b"\x08"  # the tag of ModelProto's first field
+_MODEL_START = b"\x08"  # the tag of ModelProto's first field, the IR version
+_PORTABLE_IR_VERSION = 13  # the newest that every supported ORT reads
 _NODES_NAMED = 10
 
 
@@ -69,6 +70,7 @@ def compile_models(
                 if not report.partitions:
                     raise TvmEpError(f"no node of {model} runs on TVM; `tvm-ep explain` says why")
                 _warn_of_missing_partitions(model, report)
+                _lower_ir_version(drafts / name)
         finally:
             side_files.abandon_group(drafts.name)
 
@@ -94,6 +96,14 @@ def _export_options(
     for key, value in entries.items():
         options.add_session_config_entry(key, value)
     return options
+
+
+def _lower_ir_version(model: Path) -> None:
+    """ORT writes the newest that it knows, whatever the model uses, and older ORTs refuse that."""
+    with model.open("r+b") as file:
+        if file.read(1) == _MODEL_START and file.read(1)[0] > _PORTABLE_IR_VERSION:
+            file.seek(1)
+            file.write(bytes([_PORTABLE_IR_VERSION]))
 
 
 def _warn_of_missing_partitions(model: Path, report: Report) -> None:

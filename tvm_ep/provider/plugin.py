@@ -28,7 +28,7 @@ from tvm_ep.runtime.lock import ProcessLock
 
 logger = logging.getLogger(__name__)
 
-_OLDEST_ORT = (1, 32)  # the oldest that the tests pass on; 1.25 loses a fused If's outer values
+_OLDEST_ORT = (1, 27)  # earlier ones lose the outer values of a fused If
 _REGISTERED_AS = "tvm_ep"
 
 _registering = ProcessLock()
