@@ -3,13 +3,17 @@
 session = tvm_ep.InferenceSession("model.onnx", provider="tvm")
 """
 
+import typing as _typing
+
 from tvm_ep import session as _session
 from tvm_ep.errors import OptionError, TvmEpError
 from tvm_ep.patch import patch_onnxruntime
 from tvm_ep.provider import plugin as _plugin
-from tvm_ep.report import Report
 from tvm_ep.runtime import c_library as _c_library
 from tvm_ep.session import InferenceSession, SessionOptions
+
+if _typing.TYPE_CHECKING:
+    from tvm_ep.report import Report
 
 __version__ = _c_library.version().decode()  # importing importlib.metadata is slow
 
@@ -26,6 +30,15 @@ __all__ = [
     "patch_onnxruntime",
     "register",
 ]
+
+
+def __getattr__(name: str) -> type:
+    """`Report` is imported when it is first used, which keeps a context model's start short."""
+    if name != "Report":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from tvm_ep.report import Report
+
+    return Report
 
 
 def register() -> None:

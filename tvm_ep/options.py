@@ -1,16 +1,17 @@
 """The provider's options. docs/options.md describes each."""
 
 import ast
-import difflib
 import json
 import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tvm_ep.errors import OptionError
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +40,8 @@ class Options:
     input_names: tuple[str, ...] = ()
     input_shapes: tuple[tuple[int, ...], ...] = ()
     exclude_ops: tuple[str, ...] = ()
-    tuning_file_path: Path | None = None
-    cache_dir: Path | None = None
+    tuning_file_path: "Path | None" = None
+    cache_dir: "Path | None" = None
     trust_context: bool = False
     weight_dtype: str = "float32"
     profile: bool = False
@@ -80,6 +81,8 @@ def warn_about_retired(names: Iterable[str]) -> None:
 
 def suggest(word: object, choices: Iterable[str]) -> str:
     """The end of an error message about a word that is not among the choices."""
+    import difflib
+
     by_lower_case = {choice.lower(): choice for choice in choices}
     if nearest := difflib.get_close_matches(str(word).lower(), by_lower_case, n=1):
         return f"did you mean {by_lower_case[nearest[0]]!r}?"
@@ -136,7 +139,9 @@ def _target(text: str) -> str:
     return "" if text.lower() in ("host", "native", "cpu") else text
 
 
-def _path(text: str) -> Path:
+def _path(text: str) -> "Path":
+    from pathlib import Path  # it takes a quarter as long as loading a context model
+
     try:
         return Path(text).expanduser().absolute()  # a variant may be compiled after a chdir
     except RuntimeError:

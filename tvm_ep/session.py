@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnxruntime
 
@@ -11,8 +11,11 @@ from tvm_ep.errors import OptionError, TvmEpError
 from tvm_ep.options import Options, suggest
 from tvm_ep.provider import plugin, termination
 from tvm_ep.provider.lazy import LazyProvider
-from tvm_ep.report import Report
 from tvm_ep.runtime import interruptions
+from tvm_ep.runtime.lock import forks_held_off
+
+if TYPE_CHECKING:
+    from tvm_ep.report import Report
 
 NAMES = ("tvm", "TvmExecutionProvider")
 CPU = "CPUExecutionProvider"
@@ -86,7 +89,7 @@ class InferenceSession(onnxruntime.InferenceSession):
         chosen = _choose(provider, providers, provider_options, sess_options)
         super().__init__(path_or_bytes, sess_options, chosen, None, **kwargs)
 
-    def report(self) -> Report:
+    def report(self) -> "Report":
         """Where each node runs and why, with figures on kernels, memory and the cache."""
         if self._provider is None:
             raise TvmEpError(f"this session does not use TVM, but {self.get_providers()}")
@@ -117,7 +120,8 @@ def create(
     options = session.get_session_options() or onnxruntime.SessionOptions()
     listed = {name: dict(each) for name, each in providers.items()}
     for name in listed.keys() & NAMES:
-        Options.parse(listed[name])  # before a large model is loaded
+        with forks_held_off():  # it may import
+            Options.parse(listed[name])  # before a large model is loaded
     # Unlisted, the CPU provider warns when it gets a node. Listed, it must be allowed to get one.
     if listed and not _forbids_fallback(options):
         listed.setdefault(CPU, {})

@@ -31,7 +31,8 @@ class LazyProvider:
         `packs_later` promises a call of `pack_weights` once ORT has created the session.
         """
         given = config.provider_options(name)
-        self._options = options = Options.parse(given)
+        with forks_held_off():  # it may import
+            self._options = options = Options.parse(given)
         warn_about_retired(given)
         self._config = config
         self._native = shim.NativeProvider(native)
