@@ -49,3 +49,9 @@ def test_top_k_of_a_long_row_keeps_the_first_of_equal_values(k, largest):
     x = random(3, 1001, low=0, high=200).round()
     x[0] = np.sort(x[0])
     check_node("TopK", x, [k], largest=largest, outputs=2, exact=True)
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_k_of_a_short_row_ranks_every_float(largest):
+    x = np.float32([[0.0, -0.0, np.inf, -1e-40, -np.inf, 0.0, 3, -3, 1e-40, 3]])
+    check_node("TopK", x, [10], largest=largest, outputs=2, exact=True)

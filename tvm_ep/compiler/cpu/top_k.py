@@ -1,4 +1,7 @@
-"""The k best of each row, by insertion into a sorted list. Of equal values, the first wins."""
+"""The k best of each row. Of equal values, the first wins.
+
+A long row goes by insertion into a sorted list. A short one is searched k times, with no branch.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Kernel
-from tvm_ep.compiler.ir.expr import Expr, Pointer, apply, below, const, lift, reduce, where
+from tvm_ep.compiler.ir.expr import Expr, Pointer, apply, below, const, larger, lift, reduce, where
 from tvm_ep.compiler.ir.sizes import Size, bounds, ceildiv, minimum, round_up
 from tvm_ep.compiler.ir.term import substitute
 from tvm_ep.compiler.ir.top_k import TopK
@@ -19,7 +22,15 @@ LARGEST_K = 512
 
 _COST_OF_A_CANDIDATE = 16  # in multiply-adds
 _BLOCK = 32  # candidates, which are passed over together if none beats the k-th best
+_SHORT_ROW = 512
+_LOWEST = -(2**63)
 _EMPTY = -1  # the position of a place that has no entry yet
+
+
+def _rank(x: Expr) -> Expr:
+    """An integer in the order of the floats. NaN is the highest, and the zeros are equal."""
+    bits, highest = (x + 0.0).reinterpret("int32"), 2**31 - 1
+    return where(apply("is_nan", x), highest, bits ^ (bits >> 31 & highest))
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,36 @@ class InsertionTopK(TopK, Kernel):
         return (a > b) | (apply("is_nan", a) & b.equals(b)) if a.is_float else a > b
 
     def emit(self, code: CodeWriter) -> None:
+        if self.value.dtype == "float32" and bounds(self.column.extent)[1] <= _SHORT_ROW:
+            self._by_selection(code)
+        else:
+            self._by_insertion(code)
+
+    def _by_selection(self, code: CodeWriter) -> None:
+        """With its position, a value's rank is unique. Each is the largest below the last."""
+        length, lane = self.column.extent, code.lane(code.lanes, code.lanes)
+        room = round_up(length, code.lanes)
+        keys = code.scratch("int64", room + code.lanes)
+        code.store(keys[length + lane], const(_LOWEST, "int64"))
+        start, count = code.share(self.row.extent)
+        with code.loop(count, start) as row:
+            candidate = substitute(self.value, {self.row: row})
+            for j in code.vectors(length):
+                rank = _rank(substitute(candidate, {self.column: j}))
+                rank = rank if self.largest else ~rank
+                code.store(keys[j], rank.astype("int64") << 32 | lift(_SHORT_ROW - j))
+            last = code.variable(const(-1 - _LOWEST, "int64"))
+            with code.loop(self.place.extent) as place:
+                best = code.variable(const(_LOWEST, "int64"), lane)
+                for j in code.masked_vectors(room, lane):
+                    code.assign(best, larger(best, where(keys[j] < last, keys[j], _LOWEST)))
+                code.assign(last, code.across("max", best))
+                position = code.integer(_SHORT_ROW - (last & 0xFFFF))
+                found = substitute(candidate, {self.column: position}), lift(position)
+                for store, value in zip(self.stores, found, strict=True):
+                    code.store(substitute(store, {self.row: row, self.place: place}), value)
+
+    def _by_insertion(self, code: CodeWriter) -> None:
         k, length = self.place.extent, self.column.extent
         position_type = "int32" if bounds(length)[1] < 2**31 else "int64"
         room = round_up(k, code.lanes)
