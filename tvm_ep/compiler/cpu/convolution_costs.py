@@ -17,7 +17,7 @@ _TRANSPOSING = 14  # an element
 _STAGING = 3  # an element
 _STAGING_A_LINE = 80
 _POINTING = 50  # at one tap of one pixel
-_FINISHING_A_ROW = 100  # of a pixel's filters, or of a line's pixels
+_FINISHING_A_PIXEL, _FINISHING_A_LINE = 100, 60
 _PACKING = 60  # a weight that is not constant
 _TRANSFORMING = 16  # a point of a channel
 _INTERLEAVING = 10  # an output's phases
@@ -100,7 +100,7 @@ def _planar(
     products = filters * channels * taps * pixels * turns
     staged_lines = channels * lines * math.prod(len(each.starts) for each in splits)
     staging = staged_lines * (pitch * _STAGING + _STAGING_A_LINE)
-    finishing = filters * lines * _FINISHING_A_ROW
+    finishing = filters * lines * _FINISHING_A_LINE
     return _batch(conv.image) * conv.groups * (products + staging + finishing)
 
 
@@ -126,4 +126,4 @@ def with_channels_last(conv: AnyConvolution, target: Target) -> float:
             products = points * (1.1 * channels * width + _TRANSFORMING * (channels + width))
     if current().settings.matmul_precision != "highest" and channels >= 32:
         products *= _NARROWER
-    return pixels * conv.groups * (products + taps * _POINTING + _FINISHING_A_ROW) + packing
+    return pixels * conv.groups * (products + taps * _POINTING + _FINISHING_A_PIXEL) + packing

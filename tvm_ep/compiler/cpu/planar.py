@@ -52,6 +52,7 @@ if TYPE_CHECKING:
 
 _MOST_FILTERS, _MOST_VECTORS = 6, 8  # of a register tile
 _MOST_LINE_TAPS = 11  # whose weights are in registers
+_LINE = 16  # floats in a line of the cache
 _SUMS = 4096  # of a block, for a tile's filters. They stay in the first-level cache
 _MOST_PIXELS = 2048
 _SHORTEST_LINE = 64  # that is cut from a longer one
@@ -187,11 +188,16 @@ class Planar(Kernel):
             lines = code.index(minimum(self.line.extent - top, block.lines))
             columns = code.index(minimum(self.output.extent - left, block.columns))
             self._stage(code, staged, block, at, (top, lines), (left, columns))
+            corner = {self.line: top, self.output: left}
             length = ceildiv((lines - 1) * block.pitch + columns, code.lanes)
             with code.loop(tiles, first_tile) as tile:
                 first, count = tile * height, minimum(filters - tile * height, height)
                 weights = substitute(first_weight, at | {self.filter: first})
                 operands = staged.address, distances.address, weights, filter_pitch, sums.address
+                results = [
+                    code.index(substitute(address_of(self.store), at | corner | {self.filter: i}))
+                    for i in (first, first + 1)
+                ]
                 if shares_lines(filters, self.line_window):
                     by_lines = _LineSums(
                         down.places, self.window.taps, len(across.starts) * block.plane
@@ -201,7 +207,8 @@ class Planar(Kernel):
                     for rows in sorted({height, filters % height or height}):
                         with code.when(below(count, rows + 1) & below(rows - 1, count)):
                             routine = _Sums(rows, vectors, len(taps))
-                            code.call(routine, length, self._layers, layer, block.flat, *operands)
+                            sizes = length, self._layers, layer, block.flat
+                            code.call(routine, *sizes, *operands, *results)
                 with code.loop(count) as i, code.loop(lines) as line:
                     own = at | {self.filter: first + i, self.line: top + line}
                     for j in code.vectors(columns, code.width_for(self.value, columns)):
@@ -280,10 +287,18 @@ class _Sums:
             self._tile(code, first, count, *operands)
 
     def _tile(self, code: CodeWriter, first: Size, vectors: int, *operands: Size) -> None:
-        layers, layer_pitch, sums_pitch, staged, distances, weights, pitch, sums = operands
+        layers, layer_pitch, sums_pitch, staged, distances, weights, pitch, sums, *results = (
+            operands
+        )
         lane = code.lane(code.lanes, code.lanes)
         columns = [(first + vector) * code.lanes + lane for vector in range(vectors)]
         totals = code.variables([const(0, "float32")] * (self.filters * vectors), lane)
+        # About where these sums will be stored: those lines arrive while they are computed.
+        for i, vector in itertools.product(
+            range(self.filters), range(0, vectors, _LINE // code.lanes)
+        ):
+            start = results[0] + i * (results[1] - results[0])
+            code.prefetch((Pointer(start, "float32") + (first + vector) * code.lanes).address)
         matrix = Pointer(weights, "float32")
         with code.loop(layers) as layer, code.loop(self.taps) as tap:
             step = layer * self.taps + tap

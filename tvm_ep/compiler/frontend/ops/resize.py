@@ -13,7 +13,7 @@ from tvm_ep.compiler.frontend.ops.registry import lowers
 from tvm_ep.compiler.frontend.signature import ANY, FLOATS
 from tvm_ep.compiler.ir.expr import Expr, apply, as_index, clamp, const, lift, reduce, where
 from tvm_ep.compiler.ir.graph import Tensor, sizes
-from tvm_ep.compiler.ir.sizes import Size, minimum, never_negative
+from tvm_ep.compiler.ir.sizes import Size, minimum, never_negative, typical
 from tvm_ep.compiler.ir.tensors import compute, replaced
 
 _SHORT_NUMERATOR = 64  # times any real size, such a scale is exact in float32
@@ -98,13 +98,20 @@ def _regular_sources(each: _Stretch, rounding: str) -> Callable[[Size], Size] | 
 
 
 def _nearest(x: Tensor, stretches: Sequence[_Stretch], rounding: str) -> Tensor:
+    def mode_of(each: _Stretch) -> str:
+        return rounding or ("ceil" if (each.factor or 1) < 1 else "floor")  # before opset 11
+
     def source(each: _Stretch) -> Callable[[Size], Size]:
-        mode = rounding or ("ceil" if (each.factor or 1) < 1 else "floor")  # before opset 11
-        if regular := _regular_sources(each, mode):
+        if regular := _regular_sources(each, mode_of(each)):
             return regular
-        table = compute([each.new], lambda i: each.on_image(_ROUNDINGS[mode](each.coordinate(i))))
+        rounded = _ROUNDINGS[mode_of(each)]
+        table = compute([each.new], lambda i: each.on_image(rounded(each.coordinate(i))))
         return lambda i: as_index(table[i])
 
+    *others, last = sorted(stretches, key=lambda each: each.axis)
+    gathers = last.axis == x.rank - 1 and not _regular_sources(last, mode_of(last))
+    if gathers and others and all(typical(each.new) >= 2 * typical(each.old) for each in others):
+        return _nearest(_nearest(x, [last], rounding), others, rounding)  # gather each line once
     sources, shape = {each.axis: source(each) for each in stretches}, list(x.shape)
     for each in stretches:
         shape[each.axis] = each.new
