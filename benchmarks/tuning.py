@@ -13,10 +13,10 @@ from benchmarks import arguments, zoo
 from tvm_ep.cli.tune import print_result
 from tvm_ep.errors import TvmEpError
 from tvm_ep.runtime import atomic, cpu, tuning_log
-from tvm_ep.runtime.knobs import SPACES
 from tvm_ep.runtime.tuning_log import Knobs, Record
 from tvm_ep.tuning import tune
-from tvm_ep.tuning.trials import SLOWER, WHOLE_MODEL, Job, Trials
+from tvm_ep.tuning.bench import SLOWER, WHOLE_MODEL, Job, Space
+from tvm_ep.tuning.trials import Trials
 
 _REVIEW_SHARE = 0.25  # of the time
 _REVIEW_ROUNDS = 7
@@ -48,7 +48,10 @@ def tune_zoo(
             print_result(result)
             workloads[name] = {kernel.workload for kernel in result.kernels}
             records = tuning_log.read(log) if log.exists() else []
-            winners = {record.workload: record for record in records if record.knobs} | winners
+            won = (
+                record for record in records if record.knobs and record.workload in workloads[name]
+            )
+            winners = {record.workload: record for record in won} | winners
         for name, own in workloads.items():
             knobs = {key: record.knobs for key, record in winners.items() if key in own}
             for workload in _losers(name, knobs, Path(scratch)) if knobs else []:
@@ -91,7 +94,9 @@ def poor_knobs(
 
         baseline = trials.start()
         workloads = sorted(set(baseline.microseconds) - {WHOLE_MODEL})
-        draws = [{key: _random_knobs(key, rng) for key in workloads} for _ in range(4)]
+        draws = [
+            {key: _random_knobs(baseline.spaces[key], rng) for key in workloads} for _ in range(4)
+        ]
         timed = [(draw, speedups(draw, rounds=3)) for draw in draws]
         poor = {key: min(timed, key=lambda pair: pair[1][key])[0][key] for key in workloads}
         poor_speed = speedups(poor, rounds=11)[WHOLE_MODEL]
@@ -102,12 +107,12 @@ def poor_knobs(
         print_result(
             tune(path, feeds, log, minutes=minutes, threads=threads, provider_options=options)
         )
-        tuned = tuning_log.knobs_for(log, options.get("target", ""))
+        tuned = tuning_log.knobs_for(log, options.get("target", ""), threads)
         tuned_speed = speedups(tuned, rounds=21)[WHOLE_MODEL]
     print(
         f"Speed over the defaults: {poor_speed:.2f} with poor knobs, {tuned_speed:.2f} once tuned."
     )
 
 
-def _random_knobs(workload: str, rng: random.Random) -> Knobs:
-    return {knob: rng.choice(values) for knob, values in SPACES[workload.split()[0]].items()}
+def _random_knobs(space: Space, rng: random.Random) -> Knobs:
+    return {knob: rng.choice(values) for knob, values in space.items()}

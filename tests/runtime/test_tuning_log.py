@@ -59,7 +59,7 @@ def test_a_log_reads_the_same_however_it_was_saved(log, save, caplog):
         (SECOND.to_line()[:40], "cut off"),
         ("[" * 100_000, "not JSON"),
         ("7", "not a tuning record"),
-        (altered(version=2), "version 2"),
+        (altered(version=3), "version 3"),
         (altered(knobs={KNOB: -7}), f"{KNOB} is -7"),
         (altered(knobs={KNOB: "__import__('os')"}), "not one of"),
         (altered(knobs={"colour": 1}), "no knob 'colour'"),
@@ -114,3 +114,42 @@ def test_a_missing_or_binary_file_is_an_error_that_names_it(log, tmp_path):
         knobs_for(tmp_path / "absent.jsonl", "")
     with pytest.raises(OptionError, match=r"log\.jsonl is a binary file"):
         knobs_for(log(b"\x08\x07\0\0"), "")
+
+
+GEMM = "gemm float32 n=80 k=64"
+HALF = f"{GEMM} weights=float16"
+
+
+def lines(*records):
+    """Of (workload, threads, version), each with its number as the value of a knob."""
+    return "".join(
+        Record(workload, {"vectors": number}, "any", FIRST.host, threads, version=version).to_line()
+        for number, (workload, threads, version) in enumerate(records, 1)
+    )
+
+
+@pytest.mark.parametrize(
+    ("records", "key", "winner"),
+    [
+        ([(GEMM, 1, 1), (GEMM, 2, 1)], GEMM, 1),
+        ([(GEMM, 1, 2), (GEMM, 2, 2), (GEMM, 4, 1)], GEMM, 1),
+        ([(GEMM, 2, 1), (GEMM, 4, 1), (GEMM, 8, 2)], GEMM, 2),
+        ([(GEMM, 1, 2), (HALF, 1, 2)], GEMM, 1),
+        ([(HALF, 1, 2), (GEMM, 1, 2), (GEMM, 1, 1)], HALF, 1),
+        ([(GEMM, 1, 1), (GEMM, 2, 1)], HALF, 2),
+        ([(GEMM, 2, 1)], f"{GEMM} medium", 1),
+        ([(GEMM, 1, 2)], HALF, None),
+    ],
+)
+def test_an_exact_match_wins_and_else_version_1_applies(log, records, key, winner):
+    assert knobs_for(log(lines(*records)), "", threads=1).get(key, {}).get("vectors") == winner
+
+
+def test_a_record_for_other_threads_lends_its_tiles_but_not_its_split(log):
+    path = log(altered(threads=4, knobs={"vectors": 2, "task_size": 40}))
+    assert knobs_for(path, "", threads=2) == {SECOND.workload: {"vectors": 2}}
+
+
+def test_a_layer_is_kept_wide_on_any_cpu(log):
+    record = Record("layer fc1", {"precision": 0}, "neoverse-n1", "elsewhere", threads=64)
+    assert knobs_for(log(record.to_line()), "haswell", threads=1) == {"layer fc1": {"precision": 0}}

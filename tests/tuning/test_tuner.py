@@ -5,10 +5,11 @@ import types
 
 import pytest
 
-from tvm_ep.errors import TvmEpError
+from tvm_ep.errors import OptionError, TvmEpError
 from tvm_ep.runtime import tuning_log
-from tvm_ep.tuning import search, tune, tuner
-from tvm_ep.tuning.trials import WHOLE_MODEL, Baseline, Measurement
+from tvm_ep.runtime.knobs import SPACES
+from tvm_ep.tuning import tune, tuner
+from tvm_ep.tuning.bench import WHOLE_MODEL, Baseline, Distance, Measurement
 
 SPACE = {"a": (1, 2, 3, 4), "b": (1, 2, 3, 4)}
 COSTS = {"gemm large": 900.0, "gemm small": 100.0, "gemm negligible": 0.1}
@@ -32,6 +33,9 @@ class Machine:
         self.on_build = lambda candidates: None
         self.luck = lambda rounds: 1.0
         self.speed, self.steadiness = true_speed, 1
+        self.partitions = {}  # each one's share of the time, and the whole model's speed without it
+        self.bad_luck = 1  # of the error on the inputs that are kept aside
+        self.layers = {}  # in each precision, each one's saving and error
 
     def __call__(self, job):
         self.baseline = job.baseline
@@ -43,29 +47,53 @@ class Machine:
     def __exit__(self, *_):
         pass
 
-    def start(self):
+    def start(self, baseline=None, max_error=None):
         self.now += TRIAL_S
-        return Baseline(COSTS | {WHOLE_MODEL: sum(COSTS.values())}, "simulated", 0)
+        self.baseline = baseline or self.baseline
+        times = COSTS | {WHOLE_MODEL: sum(COSTS.values())}
+        shares = {name: share for name, (share, _) in self.partitions.items()}
+        return Baseline(times, "simulated", 0, self.spaces(), shares, tuple(self.layers))
 
-    def build(self, candidates, timeout_s):
+    def spaces(self):
+        return dict.fromkeys(COSTS, SPACE)
+
+    def levels(self, candidates):
+        chosen = {**self.baseline, **candidates}
+        return {name: chosen[f"layer {name}"]["precision"] for name in self.layers}
+
+    def savings(self, candidates, rounds):
+        levels = self.levels(candidates).items()
+        return {f"layer {name}": self.layers[name][level][0] for name, level in levels}
+
+    def distance(self, candidates, with_aside=False):
+        self.now += 1
+        self.built.append({name: candidates[name] for name in candidates if name in COSTS})
+        levels = self.levels(candidates).items()
+        error = math.hypot(*(self.layers[name][level][1] for name, level in levels))
+        return Distance(error, error / 5, error * self.bad_luck if with_aside else None)
+
+    def build(self, candidates):
         self.now += TRIAL_S
         self.built.append(candidates)
         self.on_build(candidates)
 
-    def time(self, rounds, timeout_s):
+    def time(self, rounds, over_float32=False):
         speedups = {
             name: self.luck(rounds) * self.speed(knobs) / self.speed(self.baseline.get(name, {}))
             for name, knobs in self.built[-1].items()
+            if name in COSTS
         }
         after = sum(cost / speedups.get(name, 1) for name, cost in COSTS.items())
-        speedups[WHOLE_MODEL] = sum(COSTS.values()) / after
+        speedups[WHOLE_MODEL] = sum(COSTS.values()) / after * (1.5 if over_float32 else 1)
+        for name in self.partitions.keys() & self.built[-1].keys():
+            speedups[WHOLE_MODEL] *= self.partitions[name][1]
         return {name: Measurement(x, x * self.steadiness, True) for name, x in speedups.items()}
 
 
 @pytest.fixture
 def machine(monkeypatch):
     machine = Machine()
-    monkeypatch.setitem(search.SPACES, "gemm", SPACE)
+    monkeypatch.setitem(SPACES, "gemm", SPACE)
     monkeypatch.setattr(tuning_log, "_shipped_records", lambda target: [])
     monkeypatch.setattr(tuner, "Trials", machine)
     monkeypatch.setattr(tuner, "time", types.SimpleNamespace(monotonic=lambda: machine.now))
@@ -151,3 +179,53 @@ def test_the_lines_that_a_log_had_are_kept(machine, log):
     tune(b"", {}, log, minutes=2)
     assert log.read_text().startswith(foreign)
     assert len(tuning_log.read(log)) == 3
+
+
+def test_only_the_partitions_that_ort_runs_faster_are_left_to_it(machine, log):
+    machine.partitions = {"partition a": (0.6, 0.7), "partition b": (0.3, 1.2)}
+    machine.partitions |= {"partition c": (0.02, 1.02), "partition d": (0.02, 1.02)}
+    result = tune(b"", {}, log, minutes=60)
+    left = [name for name, knobs in best_in(log).items() if knobs.get("on_ort")]
+    assert sorted(left) == ["partition b", "partition c", "partition d"]
+    assert result.before_ms / result.after_ms == pytest.approx(1.44 * 1.2 * 1.02**2, abs=0.01)
+
+
+MEDIUM = {"matmul_precision": "medium"}
+STEADY = ((0, 0), (10, 1e-6), (15, 1e-4))
+
+
+def precisions(machine, log, **layers):
+    machine.layers = {f"steady{number}": STEADY for number in range(20)} | layers
+    result = tune(b"", [{}, {}], log, minutes=10, provider_options=MEDIUM, max_error=1e-3).precision
+    levels = {name[6:]: k["precision"] for name, k in best_in(log).items() if name[:6] == "layer "}
+    assert [tuner.PRECISIONS[level] for level in levels.values()] == list(result.layers.values())
+    assert max(result.error, result.error_aside) <= 1e-3
+    return levels
+
+
+def test_only_the_layers_that_magnify_rounding_are_kept_wide(machine, log):
+    levels = precisions(
+        machine,
+        log,
+        touchy=((0, 0), (10, 1e-4), (15, 1e-2)),
+        wild=((0, 0), (10, 5e-3), (15, math.inf)),
+        no_faster=((0, 0), (-1, 1e-6), (0, 1e-5)),
+    )
+    narrow = dict.fromkeys(machine.layers, 2)
+    assert levels == narrow | {"touchy": 1, "wild": 0, "no_faster": 0}
+
+
+def test_the_error_goes_to_the_layers_that_save_the_most(machine, log):
+    costly = {name: ((0, 0), (1, 1e-6), (us, 3.5e-4)) for name, us in (("a", 2), ("b", 900))}
+    levels = precisions(machine, log, **costly)
+    assert (levels["a"], levels["b"]) == (1, 2)
+
+
+def test_a_mix_that_fails_on_the_inputs_kept_aside_is_widened(machine, log):
+    machine.bad_luck = 4
+    assert 0 < list(precisions(machine, log).values()).count(2) < 20
+
+
+def test_a_largest_error_needs_a_narrower_precision_to_choose_from(log):
+    with pytest.raises(OptionError, match="matmul_precision=high or medium"):
+        tune(b"", {}, log, max_error=1e-3)

@@ -11,6 +11,7 @@ from tvm_ep.build import fused_groups, stages
 from tvm_ep.build.nesting import all_nodes, operands
 from tvm_ep.errors import OptionError
 from tvm_ep.options import Options, suggest
+from tvm_ep.runtime.digest import digest
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.frontend.analysis import Verdict
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _NOT_WORTH_IT = "it only moves data or computes sizes, which is not worth a partition of its own"
 _LOSES = "a partition here would cost ORT's convolutions around it more than it saves"
+_TUNED_OUT = "the tuning log says that ORT runs its partition faster"
 _UNUSED = "nothing reads its result"
 
 
@@ -34,12 +36,29 @@ class Claims:
     def none(cls, model: onnx.ModelProto, reason: str) -> "Claims":
         return cls((reason,) * len(model.graph.node), (), b"")
 
+    def as_tuned(self, graph: onnx.GraphProto, knobs: Mapping[str, Mapping[str, int]]) -> "Claims":
+        """Without the partitions that a tuning log leaves to ORT."""
+        reasons, groups = list(self.reasons), []
+        for group in self.groups:
+            if knobs.get(partition_key([graph.node[index] for index in group]), {}).get("on_ort"):
+                for index in group:
+                    reasons[index] = _TUNED_OUT
+            else:
+                groups.append(group)
+        return Claims(tuple(reasons), tuple(groups), self.boundary)
+
     def describe_boundary(self, partition: onnx.GraphProto) -> None:
         """Replaces ORT's shapes, which are too weak to compile from, with the compiler's."""
         known = {info.name: info for info in onnx.GraphProto.FromString(self.boundary).value_info}
         for info in (*partition.input, *partition.output):
             if info.name in known:
                 info.CopyFrom(known[info.name])
+
+
+def partition_key(nodes: Sequence[onnx.NodeProto]) -> str:
+    """In a tuning log."""
+    described = sorted((node.name, node.op_type, *node.input) for node in nodes)
+    return f"partition nodes={len(nodes)} {digest(repr(described))[:16]}"
 
 
 def decide(

@@ -32,7 +32,7 @@ def make_feeds(inputs: Signature, shapes: list[str] | None, files: list[str] | N
 
 
 def make_feed_sets(
-    inputs: Signature, shapes: list[str] | None, files: list[str] | None
+    inputs: Signature, shapes: list[str] | None, files: list[str] | None, seed: int = 0
 ) -> list[Feeds]:
     """A name that is given n times makes n sets. One that is given once holds for them all."""
     given: dict[str, list[Shape | np.ndarray]] = collections.defaultdict(list)
@@ -49,7 +49,7 @@ def make_feed_sets(
         if len(values) not in (1, count):
             raise InvalidInputError(f"'{name}' is given {len(values)} times; give it 1 or {count}")
     return [
-        _complete(inputs, {name: values[index % len(values)] for name, values in given.items()})
+        _complete(inputs, {name: each[index % len(each)] for name, each in given.items()}, seed)
         for index in range(count)
     ]
 
@@ -140,7 +140,7 @@ def _cast(array: object, dtype: np.dtype) -> np.ndarray | None:
     return cast if np.all(is_same) else None
 
 
-def _complete(inputs: Signature, given: Mapping[str, Shape | np.ndarray]) -> Feeds:
+def _complete(inputs: Signature, given: Mapping[str, Shape | np.ndarray], seed: int) -> Feeds:
     sizes: dict[str, int] = {}
     for name, source in given.items():
         shape = source if isinstance(source, tuple) else source.shape
@@ -148,7 +148,7 @@ def _complete(inputs: Signature, given: Mapping[str, Shape | np.ndarray]) -> Fee
             sizes = _named_sizes(inputs[name], shape) | sizes
         else:
             sizes[name] = shape[0]
-    rng, feeds = np.random.default_rng(0), {}
+    rng, feeds = np.random.default_rng(seed), {}
     for name, declared in inputs.items():
         if isinstance(value := given.get(name), np.ndarray):
             feeds[name] = value

@@ -27,7 +27,7 @@ class Knobs:
         values = tuple(space.get(knob, ()) if candidates is None else candidates)
         if len(values) > 1:
             graph.candidates.setdefault(self.workload, {})[knob] = values
-        value = graph.settings.knobs.get(self.workload, {}).get(knob)
+        value = graph.settings.knobs.get(graph.settings.key_of(self.workload), {}).get(knob)
         return value if value in values else None
 
 

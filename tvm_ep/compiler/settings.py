@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tvm_ep.runtime.knobs import qualified
+
 PRECISIONS = ("highest", "high", "medium")
 
 
@@ -16,6 +18,10 @@ class Settings:
     knobs: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # by workload
     profile: bool = False
     matmul_precision: str = PRECISIONS[0]
+
+    def key_of(self, workload: str) -> str:
+        """In `knobs`, and in a tuning log."""
+        return qualified(workload, self.weight_dtype, self.matmul_precision)
 
     def precision_of(self, nodes: Sequence[str]) -> str:
         """The option's, unless a record of one of these layers keeps it wider."""

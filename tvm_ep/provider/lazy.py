@@ -36,7 +36,7 @@ class LazyProvider:
         warn_about_retired(given)
         self._config = config
         self._native = shim.NativeProvider(native)
-        self._packs_later = packs_later
+        self._threads, self._packs_later = threads, packs_later
         shim.configure(native, threads, options.set_output_zero_copy, options.trust_context)
 
         self._lock = ProcessLock()
@@ -93,7 +93,9 @@ class LazyProvider:
                 with forks_held_off(), interruptions.postponed():
                     from tvm_ep.provider.provider import Provider
 
-                provider = Provider(self._options, self._config, self._native, self._packs_later)
+                provider = Provider(
+                    self._options, self._config, self._native, self._threads, self._packs_later
+                )
                 if self._loaded:
                     provider.adopt(self._offered, self._loaded)
                 self._provider = provider

@@ -49,10 +49,11 @@ class Provider:
         options: Options,
         config: SessionConfig,
         native: shim.NativeProvider,
+        threads: int,
         packs_later: bool,
     ) -> None:
         self._options = options
-        knobs = tuning_log.knobs_for(options.tuning_file_path, options.target)
+        knobs = tuning_log.knobs_for(options.tuning_file_path, options.target, threads)
         self._settings = Settings(
             options.executor,
             options.target,
@@ -207,9 +208,12 @@ class Provider:
             )
         if self._subgraph_obstacle:
             return Claims.none(offer.model, self._subgraph_obstacle)
-        return self._builder.claims(
-            offer.model, offer.obstacles, is_model=False, greedy=self._greedy
-        )
+        return self._decide(offer, is_model=False)
+
+    def _decide(self, offer: graph.OrtGraph, is_model: bool) -> Claims:
+        model, greedy = offer.model, self._greedy
+        claims = self._builder.claims(model, offer.obstacles, is_model=is_model, greedy=greedy)
+        return claims if greedy else claims.as_tuned(model.graph, self._settings.knobs)
 
     @property
     def _subgraph_obstacle(self) -> str:
@@ -241,9 +245,7 @@ class Provider:
         declared = [values.name_of(info) for info in api.handles("Graph_GetInputs", handle)]
         fix_input_shapes(offer.model.graph, declared, self._options)
         warn_about_exclusions(offer.model.graph, self._options.exclude_ops)
-        claims = self._builder.claims(
-            offer.model, offer.obstacles, is_model=True, greedy=self._greedy
-        )
+        claims = self._decide(offer, is_model=True)
         if self._writer:
             if unsteady := stored_code.nodes_of_unsteady_rank(offer.model.graph, claims):
                 obstacles = unsteady | offer.obstacles
@@ -292,6 +294,7 @@ class Provider:
         if path := self._options.tuning_file_path:
             entries = (partition.compiled.entry for partition in self.partitions)
             workloads = {call.workload for entry in entries for call in entry.calls}
+            workloads.update(tuning_log.LAYER + node.name for node in self.report().nodes)
             tuning_log.warn_if_unused(path, self._options.target, workloads)
 
 

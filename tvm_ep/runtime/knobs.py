@@ -20,8 +20,25 @@ SPACES: dict[str, dict[str, tuple[int, ...]]] = {
     "attention": {
         "vectors": (1, 2, 3, 4),
         "query_block": (6, 12, 24, 48, 96),
+        "few_queries": (0, 12, 48),  # up to which the keys and values are read unpacked
         **_SPLIT,
     },
     "recurrent": {"vectors": (1, 2, 3, 4), **_SPLIT, **_OPERANDS},
     "layer": {"precision": (0, 1, 2)},  # a node's own ceiling: highest, high or medium
+    "partition": {"on_ort": (0, 1)},
 }
+
+LARGE_CHOICES = ("outputs", "operands", "few_queries", "task_size")
+"""Of an algorithm, an instruction or a split. The other knobs only size tiles, and gain less."""
+
+FOR_ONE_THREAD_COUNT = ("task_size", "on_ort")
+"""What was best with some number of threads says nothing of another."""
+
+
+def qualified(workload: str, weight_dtype: str, matmul_precision: str) -> str:
+    """A workload's key in a session with those options, which make other kernels of it."""
+    if workload.split()[1:2] != ["float32"] or workload.startswith("layer"):
+        return workload
+    is_plain = weight_dtype == "float32" or workload.startswith("attention")
+    weights = "" if is_plain else f" weights={weight_dtype}"
+    return workload + weights + ("" if matmul_precision == "highest" else f" {matmul_precision}")

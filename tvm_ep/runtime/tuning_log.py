@@ -6,6 +6,7 @@ that `knobs.SPACES` lists, and each of those gives right answers.
 
 import codecs
 import dataclasses
+import itertools
 import json
 import logging
 import re
@@ -15,11 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from tvm_ep.errors import OptionError
-from tvm_ep.runtime import cpu
-from tvm_ep.runtime.knobs import SPACES
+from tvm_ep.runtime import c_library, cpu
+from tvm_ep.runtime.knobs import FOR_ONE_THREAD_COUNT, SPACES, qualified
 from tvm_ep.runtime.target_text import read_target
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+LAYER, PARTITION = "layer ", "partition "  # how the workloads that are not kernels' begin
 _HOW_TO_TUNE = "make one with `tvm-ep tune MODEL --output log.jsonl`"
 _MAX_WARNINGS = 10  # for one file, which may not be a log at all
 
@@ -30,7 +32,7 @@ Knobs = dict[str, int]
 
 @dataclass(frozen=True)
 class Record:
-    """One line of a log. Of two records for the same workload and CPU, the later counts."""
+    """One line of a log."""
 
     workload: str
     knobs: Knobs  # those left out keep their defaults
@@ -40,26 +42,56 @@ class Record:
     before_us: float = 0.0
     after_us: float = 0.0
     tried: list[Knobs] = field(default_factory=list)  # so that a search can resume
+    version: int = FORMAT_VERSION
 
     def applies_to(self, target: str) -> bool:
+        if self.workload.startswith(LAYER):  # it keeps an error small, which matters on any CPU
+            return True
         return _cpu_key(target) == (self.cpu if cpu_name(target) else self.host)
 
+    def workloads(self) -> set[str]:
+        """Version 1 did not tell the formats of weights apart, so its records serve them all."""
+        formats = itertools.product(("float32", "float16"), ("highest", "high", "medium"))
+        others = (qualified(self.workload, *each) for each in formats if self.version == 1)
+        return {self.workload, *others}
+
     def to_line(self) -> str:
-        return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}) + "\n"
+        return json.dumps({"version": self.version, **dataclasses.asdict(self)}) + "\n"
 
 
-def knobs_for(tuning_file_path: Path | None, target: str) -> dict[str, Knobs]:
+def knobs_for(tuning_file_path: Path | None, target: str, threads: int = 0) -> dict[str, Knobs]:
     """Each workload's knobs on `target`, from the given log or else from the shipped ones."""
-    records = _shipped_records(target)
+    knobs = best_matches(_shipped_records(target), threads)
     if tuning_file_path is not None:
-        records += _given_records(tuning_file_path, target)
-    return {record.workload: record.knobs for record in records}
+        knobs |= best_matches(_given_records(tuning_file_path, target), threads)
+    return knobs
+
+
+def thread_count(threads: int) -> int:
+    """Of a session, in which 0 asks for every core."""
+    return threads if threads > 0 else c_library.usable_cores(b"")
+
+
+def best_matches(records: Iterable[Record], threads: int) -> dict[str, Knobs]:
+    """An exact match wins, then version 1, then other threads. Among equals, the later."""
+    threads, ranked = thread_count(threads), []
+    for record in records:
+        fits = record.threads in (0, threads) or record.workload.startswith(LAYER)
+        knobs = record.knobs
+        if not fits and record.version > 1:
+            knobs = {name: knobs[name] for name in knobs if name not in FOR_ONE_THREAD_COUNT}
+        for key in record.workloads():
+            is_exact = key == record.workload and fits
+            ranked.append((2 if is_exact else int(record.version == 1), key, knobs))
+    return {key: knobs for _, key, knobs in sorted(ranked, key=lambda each: each[0])}
 
 
 def warn_if_unused(tuning_file_path: Path, target: str, workloads: Iterable[str]) -> None:
     """Warn if the log is for this CPU, but has no record for any of a model's workloads."""
     records, _ = _parse(tuning_file_path)
-    known = {record.workload for record in records if record.applies_to(target)}
+    known = {key for record in records if record.applies_to(target) for key in record.workloads()}
+    if any(key.startswith(PARTITION) for key in known):
+        return  # it may have left the kernels to ORT
     if known and known.isdisjoint(workloads):
         logger.warning(
             "the tuning log %s matches no kernel of this model; %s", tuning_file_path, _HOW_TO_TUNE
@@ -168,8 +200,8 @@ def _refuse_foreign(path: Path, value: Any) -> None:
 def _to_record(value: Any) -> Record:
     if not isinstance(value, dict) or "version" not in value:
         raise ValueError("it is not a tuning record")
-    if value["version"] != FORMAT_VERSION:
-        raise ValueError(f"it has version {value['version']!r}, and we read {FORMAT_VERSION}")
+    if value["version"] not in (1, FORMAT_VERSION):
+        raise ValueError(f"it has version {value['version']!r}, and we read up to {FORMAT_VERSION}")
     record = Record(
         workload=_field(value, "workload", str),
         knobs=_field(value, "knobs", dict),
@@ -179,6 +211,7 @@ def _to_record(value: Any) -> Record:
         before_us=_field(value, "before_us", (int, float), 0.0),
         after_us=_field(value, "after_us", (int, float), 0.0),
         tried=[knobs for knobs in _field(value, "tried", list, []) if isinstance(knobs, dict)],
+        version=int(value["version"]),
     )
     _check_knobs(record)
     return record

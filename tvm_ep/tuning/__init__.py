@@ -1,5 +1,6 @@
-"""Search for the knobs that make a model's kernels fastest on this CPU."""
+"""Search for the choices that make a model fastest on this CPU."""
 
-from tvm_ep.tuning.tuner import KernelResult, TuningResult, tune
+from tvm_ep.tuning.results import KernelResult, PrecisionResult, TuningResult
+from tvm_ep.tuning.tuner import tune
 
-__all__ = ["KernelResult", "TuningResult", "tune"]
+__all__ = ["KernelResult", "PrecisionResult", "TuningResult", "tune"]

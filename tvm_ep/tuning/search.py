@@ -1,7 +1,8 @@
 """Which knobs to try next.
 
 A trial costs a compile of the model, so there are only tens of them, and the defaults are already
-good. So each workload climbs from its best knobs, one change at a time. All workloads take part in
+good. So each workload climbs from its best knobs, one change at a time, among the candidates that
+the backend lists for it: the large choices first, and then the tiles. All workloads take part in
 each trial, and learn from each other: a change that helped one is tried on its family first.
 """
 
@@ -13,12 +14,13 @@ import statistics
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from tvm_ep.runtime.knobs import SPACES
+from tvm_ep.runtime.knobs import LARGE_CHOICES
 from tvm_ep.runtime.tuning_log import Knobs
 
 _MIN_SHARE = 0.003  # of the time in tunable kernels: below it, no gain would show
 _PRIORITY_RANGE = 12  # a workload waits while its claim is this many times below the strongest
 _MAX_BLAME = -0.2  # in log speed-up, so that one collapse does not ban a value for a whole family
+_HOPE_FOR_A_LARGE_CHOICE = 0.1  # in log speed-up
 _OWN_WEIGHT = 2  # of a workload's own evidence, against one of its siblings'
 
 
@@ -28,6 +30,7 @@ class Workload:
     before_us: float
     start: Knobs
     best: Knobs
+    space: Mapping[str, tuple[int, ...]]
     speedup: float = 1.0  # of `best` over `start`
     tried: list[Knobs] = field(default_factory=list)  # in this run
     tried_earlier: list[Knobs] = field(default_factory=list)
@@ -72,7 +75,7 @@ class Search:
             workload.best, workload.speedup = knobs, speedup
 
     def _next(self, workload: Workload) -> Knobs | None:
-        space = SPACES.get(workload.family, {})
+        space = workload.space
         for changes in range(1, len(space) + 1):
             fresh = list(filter(workload.is_new, _neighbours(workload.best, space, changes)))
             if fresh:
@@ -81,12 +84,14 @@ class Search:
         return None
 
     def _promise(self, workload: Workload, knobs: Knobs) -> float:
-        """The log speed-up to expect, which is zero for a change that nobody has tried."""
+        """The log speed-up to expect."""
         promise = 0.0
         for knob, value in knobs.items() - workload.best.items():
             if seen := self._effects.get((workload.family, knob, value)):
                 weights = [_OWN_WEIGHT if name == workload.name else 1 for name, _ in seen]
                 promise += statistics.fmean([effect for _, effect in seen], weights)
+            if knob in LARGE_CHOICES:
+                promise += _HOPE_FOR_A_LARGE_CHOICE
         return promise
 
 

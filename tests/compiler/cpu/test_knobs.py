@@ -77,5 +77,5 @@ def test_any_knobs_give_the_answers_of_ort(make, seed):
         for family in workload.split()[:1]
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tuning_log, "knobs_for", lambda path, target: knobs)
+        patch.setattr(tuning_log, "knobs_for", lambda *_: knobs)
         assert check(model, feeds, **options).report().tuned_kernels > 0

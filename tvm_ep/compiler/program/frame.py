@@ -124,14 +124,13 @@ class Frame:
 
     def _describe(self, each: _Prepared, launch: Launch) -> KernelCall:
         workload = each.kernel.workload
-        is_tuned = workload in self.graph.settings.knobs
+        key = self.graph.settings.key_of(workload)
+        is_tuned = key in self.graph.settings.knobs
         slot = launch.profile_slot or None
         candidates = tuple(
             Candidates(*each) for each in self.graph.candidates.get(workload, {}).items()
         )
-        return KernelCall(
-            each.instance.symbol, each.step.nodes, workload, is_tuned, slot, candidates
-        )
+        return KernelCall(each.instance.symbol, each.step.nodes, key, is_tuned, slot, candidates)
 
 
 def _prepare(step: Step, library: ObjectFiles) -> _Prepared:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tvm_ep.tuning.trials import paired_speedup
+from tvm_ep.tuning.bench import paired_speedup
 
 
 def test_a_speedup_survives_a_slow_spell_and_an_interruption_in_every_round():
