@@ -3,6 +3,7 @@
 import ctypes
 import io
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -29,11 +30,14 @@ from tvm_ep.runtime.digest import toolchain
 from tvm_ep.runtime.program import ABI
 from tvm_ep.runtime.weights import pack
 
+logger = logging.getLogger(__name__)
+
 # Session config entries through which `precompile` asks for what ORT's own have no words for.
 GROUP_KEY = "tvm_ep.context_group"  # a group of its own, which may hold context models
 FILE_NAME_KEY = "tvm_ep.context_file_name"
 MORE_TARGETS_KEY = "tvm_ep.context_targets"  # a JSON list
 
+_WEIGHTLESS = ("ep.enable_weightless", "ep.enable_weightless_ep_context_nodes")
 _MAX_EMBEDDED_BYTES = 2**31 - 2**20  # protobuf's limit, less room for the rest of the model
 
 
@@ -50,6 +54,8 @@ class ContextWriter:
         self._shares = config.flag("ep.share_ep_contexts")
         self._ends_group = self._shares and config.flag("ep.stop_share_ep_contexts")
         self._place: tuple[Path, str] | None = None  # the side file's folder and stem
+        for key in filter(config.flag, _WEIGHTLESS):
+            logger.warning("%s is ignored: the context's code needs its own packed weights", key)
         if self._embeds and self._shares:
             raise OptionError(
                 "ep.share_ep_contexts needs a file to share, so ep.context_embed_mode must be 0"

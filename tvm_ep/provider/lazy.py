@@ -7,6 +7,7 @@ and compiles, would take longer than loading one.
 import ctypes
 from typing import TYPE_CHECKING
 
+from tvm_ep.errors import TvmEpError
 from tvm_ep.options import CODE_OPTIONS, Options, warn_about_retired
 from tvm_ep.provider import ort_api as api
 from tvm_ep.provider import shim
@@ -41,6 +42,7 @@ class LazyProvider:
 
         self._lock = ProcessLock()
         self._provider: Provider | None = None
+        self._refusal = ""  # of the shim
         self._offered: list[tuple[str, str]] = []  # each node's name and type, if the shim claimed
         self._loaded: list[tuple[str, Handle]] = []  # each node's name, and the shim's node for it
 
@@ -81,7 +83,7 @@ class LazyProvider:
             return False
         count = ctypes.c_size_t()
         if status := shim.claim_contexts(self._native.handle, graph, support, ctypes.byref(count)):
-            api.release("Status", status)
+            self._refusal = api.take_message(status).removeprefix("[tvm_ep] ")
             return False
         nodes = api.handles("Graph_GetNodes", graph) if count else []
         self._offered = [(_name(each), api.text("Node_GetOperatorType", each)) for each in nodes]
@@ -90,8 +92,15 @@ class LazyProvider:
     def _whole(self) -> "Provider":
         with self._lock:
             if self._provider is None:
-                with forks_held_off(), interruptions.postponed():
-                    from tvm_ep.provider.provider import Provider
+                try:
+                    with forks_held_off(), interruptions.postponed():
+                        from tvm_ep.provider.provider import Provider
+                except ModuleNotFoundError as error:  # in a slim install
+                    raise TvmEpError(
+                        self._refusal
+                        or f"this needs the package {error.name}, which is not installed; without "
+                        "it, load a model from `tvm-ep compile` with trust_context=true"
+                    ) from error
 
                 provider = Provider(
                     self._options, self._config, self._native, self._threads, self._packs_later

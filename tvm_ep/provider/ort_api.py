@@ -119,9 +119,14 @@ def call(name: str, *arguments: Any) -> None:
 
 def check(status: Handle | None, caller: str = "the shim") -> None:
     if status:
-        message = function("GetErrorMessage", 1, c_char_p)(status).decode(errors="replace")
-        release("Status", status)
-        raise OrtError(f"{caller} failed: {message}")
+        raise OrtError(f"{caller} failed: {take_message(status)}")
+
+
+def take_message(status: Handle) -> str:
+    """The status is released."""
+    message = function("GetErrorMessage", 1, c_char_p)(status).decode(errors="replace")
+    release("Status", status)
+    return message
 
 
 def get(name: str, *arguments: Any, kind: Any = c_void_p) -> Any:

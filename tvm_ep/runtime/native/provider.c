@@ -91,6 +91,8 @@ static OrtStatus *read_flag(Provider *provider, const char *option, bool *flag) 
 
 /* `threads` is the size of the session's pool, or 0 if that is not known. */
 EXPORT void tvm_ep_configure(Provider *provider, int threads, bool zero_copy, bool is_trusting) {
+  const char *entry = GetKeyValue(provider->config, "session.intra_op_num_threads");
+  if (threads <= 0 && entry) threads = atoi(entry);
   provider->tasks = threads > 0 ? threads : tvm_ep_usable_cores("");
   provider->zero_copy = zero_copy;
   provider->is_trusting = is_trusting;
