@@ -94,11 +94,14 @@ class Dot:
             signature = f"{total.dtype} {total.dtype} {elements}"
             return node("intrinsic", total.dtype, name, signature, total, *operands)
         if self.result == "products":
-            return total + node("intrinsic", "int32", name, f"int32 {elements}", *operands)
-        halves = node("intrinsic", "int32", name, f"int16 {elements}", *operands)
-        if self.keeps_halves:
-            return apply("add_halves", total, halves)
-        return total + _sum_of_halves(halves, lanes)
+            total += node("intrinsic", "int32", name, f"int32 {elements}", *operands)
+        else:
+            halves = node("intrinsic", "int32", name, f"int16 {elements}", *operands)
+            if self.keeps_halves:
+                total = apply("add_halves", total, halves)
+            else:
+                total += _sum_of_halves(halves, lanes)
+        return apply("opaque", total)  # regrouped, the sums would not fit the registers
 
     def finish(self, total: Expr, lanes: int) -> Expr:
         """A block's total, as one number a lane."""

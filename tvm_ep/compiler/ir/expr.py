@@ -31,7 +31,7 @@ class Expr(Term):
     load(tensor, *indices)           read(memory, offset), which a load becomes once laid out
     reduce(kind, body, *axes)        guarded(condition, value, otherwise), which is lazy
     accumulator(name), which a kernel fills     register(handle), made during code generation
-    code(real, zero), which `nearest_code` makes
+    code(real, zero), which `nearest_code` makes     opaque(x), which is x, hidden from LLVM
     intrinsic(name, signature, *words), one of LLVM's, on the narrow elements of 32-bit lanes
     """
 

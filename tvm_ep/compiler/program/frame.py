@@ -112,7 +112,7 @@ class Frame:
 
     def _launch(self, each: _Prepared, kernel: int) -> Launch:
         scratch = Argument(self._slot(self._offsets.get(each.step, 0)), _ARENA)
-        values = (each.scratch_bytes, *each.instance.arguments.values())
+        values = (each.scratch_bytes, each.kernel.work, *each.instance.arguments.values())
         branch = tuple((self._argument(flag), side) for flag, side in each.step.branch)
         profile_slot = 0
         if self.graph.settings.profile:

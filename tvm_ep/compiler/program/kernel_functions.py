@@ -32,7 +32,7 @@ from tvm_ep.compiler.ir.sizes import (
 from tvm_ep.compiler.ir.term import Term, parts, rewrite, walk
 from tvm_ep.compiler.tir.code import CodeWriter, Routine, symbol_for
 
-_SCRATCH_ARGUMENTS = 2  # come first: its address, and the bytes of each task
+_COMMON_ARGUMENTS = 3  # come first: the scratch's address, its bytes for each task, and the work
 _MOST_SIZES_IN_A_SUM = 8  # a longer one, such as the width of many joined inputs, is one argument
 
 
@@ -139,9 +139,9 @@ def _spell(kernel: Kernel) -> str:
 def emit_kernel(instance: Instance, target: Target) -> TirFunction:
     code = CodeWriter(4, target)
     address, code.task, code.tasks, code.counters = code.arguments
-    code.work = instance.kernel.work
     arguments = Pointer(address, "int64")
-    for number, symbol in enumerate(instance.arguments, _SCRATCH_ARGUMENTS):
+    code.work = code.integer(arguments[2])
+    for number, symbol in enumerate(instance.arguments, _COMMON_ARGUMENTS):
         code.bind(symbol, arguments[number])
     code.scratch_address = code.index(
         code.integer(arguments[0]) + code.task * code.integer(arguments[1])

@@ -25,6 +25,18 @@ def call_on_words(
     return call("reinterpret", vector_type(dtype, lanes), intrinsic(name, typed(result), *split))
 
 
+def opaque(function: Function, words: Tir) -> Tir:
+    """The same x86 vector, of which LLVM knows nothing, so that it regroups no sums around it."""
+    dtype, lanes = type_of(words)
+    vector, symbol = f"<{lanes} x {_IN_LLVM[dtype]}>", f"opaque_{dtype}x{lanes}"
+    function.import_llvm(
+        f"define {vector} @{symbol}({vector} %given) {{",
+        f'%same = call {vector} asm "", "=v,0"({vector} %given) nounwind memory(none)',
+        f"ret {vector} %same }}",
+    )
+    return extern(symbol, vector_type(dtype, lanes), words)
+
+
 def _through_llvm(
     function: Function, name: str, dtype: str, elements: Sequence[str], operands: Sequence[Tir]
 ) -> Tir:

@@ -20,7 +20,7 @@ from tvm_ep.compiler.ir.sizes import (
 from tvm_ep.compiler.ir.term import Term, substitute, walk
 from tvm_ep.compiler.tir import math, operations
 from tvm_ep.compiler.tir.function import Function
-from tvm_ep.compiler.tir.intrinsics import call_on_words
+from tvm_ep.compiler.tir.intrinsics import call_on_words, opaque
 from tvm_ep.compiler.tir.machine import Machine
 from tvm_ep.compiler.tir.operations import OPERATIONS, Tir, constant, spread, vector_type
 from tvm_ep.compiler.tir.scattered_reads import find_runs, read_runs
@@ -156,6 +156,8 @@ class Values:
             return total
         if op == "library":
             return operations.library_call(args[0], [self.value(x, lanes) for x in args[1:]])
+        if op == "opaque":
+            return opaque(self.function, self.value(args[0]))
         if op == "intrinsic":
             words = [self.value(x, lanes) for x in args[2:]]
             return call_on_words(self.function, args[0], args[1], value.dtype, words)
