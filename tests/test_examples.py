@@ -43,6 +43,7 @@ def test_training_follows_numpy_step_by_step():
     np.testing.assert_allclose(example["weights"]["w2"], w2, atol=1e-5)
     report = example["session"].report()
     assert report.partitions == 1
+    assert report.arena_bytes - report.layer_scope_bytes < w1.size * 4 / 5  # no copy of them
 
 
 def test_shared_context(capsys):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from benchmarks.closeness import assert_close
+from tests.compiler.fuzz.trial import AVX2
 from tests.support import check, node_model, parse, random, tvm_session
 
 MASKED = """
@@ -61,7 +62,7 @@ def test_padding_beyond_the_valid_keys_is_never_read(queries, is_causal):
     assert_close(session.run(None, feeds)[0], expected, exact=True)
 
 
-@pytest.mark.parametrize("target", ["host", "haswell"])
+@pytest.mark.parametrize("target", ["", AVX2])
 def test_heads_that_repeat_a_key_head_are_computed_together(target):
     model = parse(
         """g (float[b, 6, s, 24] q, float[b, 2, 1, 24, t] k, float[b, 2, 1, t, 24] v) => (y) {
@@ -95,8 +96,9 @@ def test_a_static_count_of_queries_shows_the_shared_heads():
     ]
 
 
+@pytest.mark.skipif(not AVX2, reason="elsewhere 16 bits are no faster, and are not used")
 @pytest.mark.parametrize(
-    ("target", "form"), [("host", {"is_causal": 1, "left_window_size": 150}), ("haswell", {})]
+    ("target", "form"), [("", {"is_causal": 1, "left_window_size": 150}), (AVX2, {})]
 )
 def test_long_sequences_in_16_bits(target, form):
     def draw(length):

@@ -15,9 +15,9 @@ from tvm_ep.compiler.cpu.attention_masks import (
     may_hide_keys,
 )
 from tvm_ep.compiler.cpu.attention_operands import Operand, Tiles
-from tvm_ep.compiler.cpu.attention_products import Matrix, Range, Rows
 from tvm_ep.compiler.cpu.kernel import TiledKernel
 from tvm_ep.compiler.cpu.microkernel import point_at_rows
+from tvm_ep.compiler.cpu.panels import Matrix, Range, Rows
 from tvm_ep.compiler.cpu.pieces import finish
 from tvm_ep.compiler.cpu.softmax import COST_OF_A_SCORE, exponentiate, store_scores
 from tvm_ep.compiler.cpu.target import Target

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.cpu.arithmetic import Arithmetic
-from tvm_ep.compiler.cpu.attention_products import Matrix, Panels, Range, Rows
 from tvm_ep.compiler.cpu.microkernel import Tile, point_at_rows
+from tvm_ep.compiler.cpu.panels import Matrix, Panels, Range, Rows
 from tvm_ep.compiler.cpu.rounding import longest, round_row
 from tvm_ep.compiler.ir.expr import ROUNDER, Pointer, apply, const, fma, larger
 from tvm_ep.compiler.ir.sizes import Size, ceildiv, minimum

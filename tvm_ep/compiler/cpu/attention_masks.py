@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tvm_ep.compiler.cpu.attention_products import Matrix
+from tvm_ep.compiler.cpu.panels import Matrix
 from tvm_ep.compiler.ir.attention import Attention
 from tvm_ep.compiler.ir.expr import Expr, accumulator, const, larger, lift, where
 from tvm_ep.compiler.ir.sizes import Size

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.cpu.attention_halves import RoundedPanels
-from tvm_ep.compiler.cpu.attention_products import Matrix, Panels, Range, Rows, multiply_unpacked
 from tvm_ep.compiler.cpu.microkernel import Tile
+from tvm_ep.compiler.cpu.panels import Matrix, Panels, Range, Rows
 from tvm_ep.compiler.cpu.precision import in_halves
 from tvm_ep.compiler.cpu.target import Target
+from tvm_ep.compiler.cpu.unpacked import multiply_unpacked
 from tvm_ep.compiler.ir.attention import Attention
 from tvm_ep.compiler.ir.expr import FALSE, TRUE, Expr, below
 from tvm_ep.compiler.ir.graph import current

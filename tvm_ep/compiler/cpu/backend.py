@@ -5,11 +5,13 @@ from tvm_ep.compiler.cpu import convolution, matmul, zero_points
 from tvm_ep.compiler.cpu.attention import BlockedAttention
 from tvm_ep.compiler.cpu.channel_order import use_planar_kernels
 from tvm_ep.compiler.cpu.declining import reason_to_decline
+from tvm_ep.compiler.cpu.gemm import Gemm
 from tvm_ep.compiler.cpu.kernel import TiledKernel
 from tvm_ep.compiler.cpu.loops import SerialCheck, SerialUpdate, VectorLoops
 from tvm_ep.compiler.cpu.recurrent import TimeLoop
 from tvm_ep.compiler.cpu.softmax import RowSoftmax
 from tvm_ep.compiler.cpu.state import CopyUnlessInPlace, RowCopy
+from tvm_ep.compiler.cpu.streamed_gemm import streamed_if_better
 from tvm_ep.compiler.cpu.target import resolve_target
 from tvm_ep.compiler.cpu.top_k import InsertionTopK
 from tvm_ep.compiler.ir.attention import Attention, Softmax
@@ -50,9 +52,14 @@ class CpuBackend:
                 graph.steps.append(step)
 
     def schedule(self, graph: Graph) -> None:
-        target = resolve_target(graph.settings.target)
+        target, inputs = resolve_target(graph.settings.target), set(graph.inputs)
         for step in graph.rebuilding():
-            if isinstance(kernel := _kernel_for(step.computation), TiledKernel):
+            if step.inverse and inputs.issuperset(step.reads):
+                inputs.update(step.writes)
+            kernel = _kernel_for(step.computation)
+            if isinstance(kernel, Gemm):
+                kernel = streamed_if_better(kernel, inputs)
+            if isinstance(kernel, TiledKernel):
                 graph.add(kernel.scheduled(target, Knobs(kernel.workload)))
             else:
                 graph.add(step.computation)

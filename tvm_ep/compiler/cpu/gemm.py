@@ -40,6 +40,7 @@ from tvm_ep.compiler.ir.sizes import (
     minimum,
     product,
     stride,
+    typical,
 )
 from tvm_ep.compiler.ir.term import substitute
 
@@ -47,6 +48,8 @@ if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
 _ROW_BLOCK = 144
+_SHORT_ROW_BLOCK = 48
+_SHALLOW, _WIDE = 64, 256  # the depth and the columns of an outer product
 _FEWEST_COLUMNS = 8  # for an epilogue, whose vectors run along them
 _COST_OF_A_WEIGHT = 8  # of fetching it, in multiply-adds
 _FEW_ROWS = 4
@@ -79,6 +82,13 @@ class Gemm(Product, TiledKernel):
         return product(axis.extent for axis in (self.batch, self.column, self.tap, self.depth))
 
     @property
+    def _is_outer_product(self) -> bool:
+        """Such as a weight's gradient: of two activations, and mostly a pass over its result."""
+        depth, columns = typical(self.depth.extent * self.tap.extent), typical(self.column.extent)
+        is_one = self.batch.extent == 1 and not self.has_weights
+        return is_one and depth <= _SHALLOW and columns >= _WIDE
+
+    @property
     def work(self) -> Size:
         return self._weights * (self.row.extent + _COST_OF_A_WEIGHT)
 
@@ -98,7 +108,8 @@ class Gemm(Product, TiledKernel):
             right=Row(tile.pack(as_lines(matrices, way, self.tap.extent))[(*index[:-2], 0, 0, 0)]),
             has_weights=matrices.recipe is not None,
             tile=tile,
-            row_block=knobs.get("row_block") or _ROW_BLOCK,
+            row_block=knobs.get("row_block")
+            or (_SHORT_ROW_BLOCK if self._is_outer_product and not matrices.recipe else _ROW_BLOCK),
             depth_block=max(cached_lines // lines, 1),
         )
 
@@ -183,7 +194,8 @@ class Gemm(Product, TiledKernel):
         """Small weights stay in the cache. Then it is the rows that are worth prefetching."""
         weights = self.column.extent * self.tap.extent * self.depth.extent
         size = bounds(weights)[1] * DTYPES[self.arithmetic.stored].bits / 8
-        if not self.has_weights or size > code.target.cache_bytes // 2:
+        is_cached = self.has_weights and size <= code.target.cache_bytes // 2
+        if not (is_cached or self._is_outer_product):
             return []
         others = (
             r for r in reads(self.value) if {self.row, self.column} <= r.axes and not reads(r.args)

@@ -5,6 +5,7 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from benchmarks.closeness import assert_close
+from tests.compiler.fuzz.trial import AVX2
 from tests.support import Weight, check, cpu_session, node_model, random, run_in_place, tvm_session
 
 SIZE = 16
@@ -69,7 +70,7 @@ def test_positions_a_bias_and_sinks():
         return layer(new, lengths, room, positions, bias, sinks, do_rotary=1)
 
     steps = [step(20, [20, 20], 0, (1, 6)), step(1, [9, 5], 8, (2, 1)), step(2, [30], 40, (1, 1))]
-    check(steps[0][0], *(feeds for _, feeds in steps), target="haswell")
+    check(steps[0][0], *(feeds for _, feeds in steps), target=AVX2)
 
 
 @pytest.mark.parametrize("new", [1, 20])

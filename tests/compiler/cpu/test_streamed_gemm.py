@@ -1,0 +1,16 @@
+import pytest
+
+from tests.support import check, parse, random
+
+
+@pytest.mark.parametrize(("is_transposed", "shape"), [(0, (301, 1100)), (1, (70, 1100))])
+def test_a_large_matrix_that_is_an_input_is_not_copied(is_transposed, shape):
+    depth = shape[is_transposed]
+    model = parse(
+        f"""g (float[n, {depth}] x, float{list(shape)} w) => (y) {{
+            sums = Gemm<transB = {is_transposed}>(x, w)
+            y = Relu(sums)
+        }}"""
+    )
+    session = check(model, *({"x": random(n, depth), "w": random(*shape)} for n in (0, 1, 300, 33)))
+    assert len(session.report().calls) == 1
