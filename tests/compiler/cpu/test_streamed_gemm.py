@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import check, parse, random
+from tests.support import Weight, check, check_node, parse, random
 
 
 @pytest.mark.parametrize(("is_transposed", "shape"), [(0, (301, 1100)), (1, (70, 1100))])
@@ -14,3 +14,7 @@ def test_a_large_matrix_that_is_an_input_is_not_copied(is_transposed, shape):
     )
     session = check(model, *({"x": random(n, depth), "w": random(*shape)} for n in (0, 1, 300, 33)))
     assert len(session.report().calls) == 1
+
+
+def test_tasks_that_have_no_rows_to_share_end():
+    check_node("MatMul", random(0, 300), Weight(random(300, 1100)), symbolic=True)

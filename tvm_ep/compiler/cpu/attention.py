@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
 _QUERY_BLOCK = 24
+_FEW_QUERIES = 12  # up to here, packing the keys and values costs more than it saves
 _COST_OF_READING = 8  # the keys and values, in queries
 
 
@@ -62,6 +63,7 @@ class BlockedAttention(Attention, TiledKernel):
     key_tiles: Tiles | None = None
     value_tiles: Tiles | None = None
     query_block: int = 0
+    few_queries: int = 0
 
     @property
     def work(self) -> Size:
@@ -74,11 +76,13 @@ class BlockedAttention(Attention, TiledKernel):
         return describe("attention", self.score.dtype, **extents)
 
     def scheduled(self, target: Target, knobs: Knobs) -> BlockedAttention:
+        block, few = knobs.get("query_block") or _QUERY_BLOCK, knobs.get("few_queries")
         return dataclasses.replace(
             self,
             key_tiles=Tiles.for_keys(self, target, knobs.get("vectors")),
             value_tiles=Tiles.for_values(self, target),
-            query_block=knobs.get("query_block") or _QUERY_BLOCK,
+            query_block=block,
+            few_queries=min(_FEW_QUERIES if few is None else few, block),
         )
 
     def emit(self, code: CodeWriter) -> None:
@@ -109,8 +113,8 @@ class _HeadWriter:
         self.code, self.step, self.dtype, block = code, step, step.score.dtype, step.query_block
         keys = Matrix(step.keys, step.depth, step.key)
         values = Matrix(step.values, step.key, step.feature)
-        self.keys = Operand(code, step, keys, step.key_tiles, block)
-        self.values = Operand(code, step, values, step.value_tiles, block)
+        self.keys = Operand(code, step, keys, step.key_tiles, block, step.few_queries)
+        self.values = Operand(code, step, values, step.value_tiles, block, step.few_queries)
         self.packed_keys: Range = 0, 0
         spare = max(self.keys.column_unit, self.values.step_unit) + code.wide
         # An odd number of vectors, so that the rows do not share cache sets.

@@ -20,7 +20,6 @@ from tvm_ep.compiler.ir.sizes import Size, maximum, minimum, round_up, terms_of,
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
-_FEW_QUERIES = 12  # up to here, packing the keys and values costs more than it saves
 _LARGEST_GROUP = 8  # of queries whose sums are in registers together
 _KEY_BLOCK = 128  # whose weights share a scale in 16 bits, if their number is not known
 _SMALLEST_ROUNDED_HEAD = 32
@@ -74,13 +73,13 @@ def _is_long(step: Attention, size: Size, tile: Tile, target: Target) -> Expr:
 
 
 class Operand:
-    """Declares the scratch that it needs. `rows` is the most that are multiplied at once."""
+    """Declares its scratch. It multiplies `rows` at once, and packs for more than `few`."""
 
     def __init__(
-        self, code: CodeWriter, step: Attention, matrix: Matrix, tiles: Tiles, rows: int
+        self, code: CodeWriter, step: Attention, matrix: Matrix, tiles: Tiles, rows: int, few: int
     ) -> None:
         self._code, self._key, self.matrix = code, step.key, matrix
-        few, queries = min(_FEW_QUERIES, rows), step.query.extent
+        queries = step.query.extent
         factor = math.gcd(*terms_of(queries).values())
         self._group = max(n for n in range(1, _LARGEST_GROUP + 1) if factor % n == 0)
         self.is_packed = below(few, queries)
@@ -113,7 +112,8 @@ class Operand:
     def multiply(self, rows: Rows, keys: Range, first_packed: Size) -> None:
         for is_taken, panels in self._ways:
             with self._code.when(is_taken):
-                panels.multiply(self._code, rows, *self._ranges((keys[0] - first_packed, keys[1])))
+                steps, columns = self._ranges((keys[0] - first_packed, keys[1]))
+                panels.multiply(self._code, rows, steps, columns)
         if self.is_packed is not TRUE:
             with self._code.when(~self.is_packed):
                 multiply_unpacked(self._code, rows, self.part(keys), self._group)

@@ -83,7 +83,9 @@ def shared_blocks(
     panels = ceildiv(columns, tile.width)
     enough = code.index(maximum(ceildiv(code.tasks, batches * panels), 1))
     blocks = round_up(maximum(ceildiv(rows, most_rows), 1), enough)
-    height = code.index(minimum(round_up(ceildiv(rows, blocks), tile.height), most_rows))
+    height = code.index(
+        minimum(round_up(ceildiv(maximum(rows, 1), blocks), tile.height), most_rows)
+    )
     order = -1 if batches_share_rows else 1
     with code.shared((batches, ceildiv(rows, height))[::order], panels, split_runs) as (
         index,
