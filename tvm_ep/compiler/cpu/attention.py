@@ -14,7 +14,7 @@ from tvm_ep.compiler.cpu.attention_masks import (
     largest_magnitude,
     may_hide_keys,
 )
-from tvm_ep.compiler.cpu.attention_operands import Operand, Tiles
+from tvm_ep.compiler.cpu.attention_operands import Operand, Tiles, group_of
 from tvm_ep.compiler.cpu.kernel import TiledKernel
 from tvm_ep.compiler.cpu.microkernel import point_at_rows
 from tvm_ep.compiler.cpu.panels import Matrix, Range, Rows
@@ -77,12 +77,14 @@ class BlockedAttention(Attention, TiledKernel):
 
     def scheduled(self, target: Target, knobs: Knobs) -> BlockedAttention:
         block, few = knobs.get("query_block") or _QUERY_BLOCK, knobs.get("few_queries")
+        if few is None:
+            few = _FEW_QUERIES if group_of(self.query.extent) > 1 else _FEW_QUERIES // 2
         return dataclasses.replace(
             self,
             key_tiles=Tiles.for_keys(self, target, knobs.get("vectors")),
             value_tiles=Tiles.for_values(self, target),
             query_block=block,
-            few_queries=min(_FEW_QUERIES if few is None else few, block),
+            few_queries=min(few, block),
         )
 
     def emit(self, code: CodeWriter) -> None:

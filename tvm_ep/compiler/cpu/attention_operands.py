@@ -57,6 +57,12 @@ class Tiles:
         return Tiles(plain, rounded, is_long if is_long is FALSE else is_long & fills_blocks)
 
 
+def group_of(queries: Size) -> int:
+    """How many of them are multiplied together by a matrix that is not packed."""
+    factor = math.gcd(*terms_of(queries).values())
+    return max(n for n in range(1, _LARGEST_GROUP + 1) if factor % n == 0)
+
+
 def _may_round(step: Attention, size: Size) -> bool:
     is_allowed = current().settings.precision_of(current().nodes) != "highest"
     return is_allowed and step.score.dtype == "float32" and typical(size) >= _SMALLEST_ROUNDED_HEAD
@@ -80,8 +86,7 @@ class Operand:
     ) -> None:
         self._code, self._key, self.matrix = code, step.key, matrix
         queries = step.query.extent
-        factor = math.gcd(*terms_of(queries).values())
-        self._group = max(n for n in range(1, _LARGEST_GROUP + 1) if factor % n == 0)
+        self._group = group_of(queries)
         self.is_packed = below(few, queries)
         room = step.key.extent * minimum(maximum(queries - few, 0), 1)
         (_, steps), (_, columns) = self._ranges((0, room))
