@@ -9,7 +9,8 @@ from tvm_ep.errors import OptionError, TvmEpError
 from tvm_ep.runtime import tuning_log
 from tvm_ep.runtime.knobs import SPACES
 from tvm_ep.tuning import tune, tuner
-from tvm_ep.tuning.bench import WHOLE_MODEL, Baseline, Distance, Measurement
+from tvm_ep.tuning.bench import WHOLE_MODEL, Baseline, Measurement
+from tvm_ep.tuning.errors import Errors
 
 SPACE = {"a": (1, 2, 3, 4), "b": (1, 2, 3, 4)}
 COSTS = {"gemm large": 900.0, "gemm small": 100.0, "gemm negligible": 0.1}
@@ -47,7 +48,7 @@ class Machine:
     def __exit__(self, *_):
         pass
 
-    def start(self, baseline=None, max_error=None):
+    def start(self, baseline=None, **changes):
         self.now += TRIAL_S
         self.baseline = baseline or self.baseline
         times = COSTS | {WHOLE_MODEL: sum(COSTS.values())}
@@ -65,12 +66,12 @@ class Machine:
         levels = self.levels(candidates).items()
         return {f"layer {name}": self.layers[name][level][0] for name, level in levels}
 
-    def distance(self, candidates, with_aside=False):
+    def errors(self, candidates, with_aside=False):
         self.now += 1
         self.built.append({name: candidates[name] for name in candidates if name in COSTS})
         levels = self.levels(candidates).items()
         error = math.hypot(*(self.layers[name][level][1] for name, level in levels))
-        return Distance(error, error / 5, error * self.bad_luck if with_aside else None)
+        return Errors([error], [error * self.bad_luck] * with_aside)
 
     def build(self, candidates):
         self.now += TRIAL_S

@@ -18,12 +18,13 @@ import numpy as np
 from tvm_ep.build.claims import partition_key
 from tvm_ep.errors import InvalidInputError, TvmEpError
 from tvm_ep.measure import sessions
-from tvm_ep.measure.accuracy import relative_error, rms_error, tolerance_for
+from tvm_ep.measure.accuracy import relative_error, tolerance_for
 from tvm_ep.options import Options
 from tvm_ep.report import Call, Report
 from tvm_ep.runtime import cpu
 from tvm_ep.runtime.tuning_log import LAYER, PARTITION, Knobs, Record
 from tvm_ep.session import InferenceSession
+from tvm_ep.tuning.errors import Errors
 
 WHOLE_MODEL = "*"
 """Stands for the whole run, among the workloads."""
@@ -71,15 +72,6 @@ class Measurement:
     speedup: float  # over the baseline, in the median round
     floor: float  # what three rounds in four reached
     code_changed: bool
-
-
-@dataclass(frozen=True)
-class Distance:
-    """From the outputs in float32, on the worst of the inputs."""
-
-    largest: float
-    rms: float
-    largest_aside: float | None = None
 
 
 class Bench:
@@ -156,14 +148,11 @@ class Bench:
         self.candidate = self.baseline  # frees the last one's weights first
         self.candidate = self.open({**self.job.baseline, **candidates})
 
-    def distance(self, candidates: Assignment, with_aside: bool) -> Distance:
+    def errors(self, candidates: Assignment, with_aside: bool) -> Errors:
         self.load(candidates)
-        outputs = self.outputs(self.candidate, self.job.feed_sets)
-        largest, rms = relative_error(outputs, self.exact), max(map(rms_error, outputs, self.exact))
-        if not (with_aside and self.job.kept_aside):
-            return Distance(largest, rms)
-        aside = self.outputs(self.candidate, self.job.kept_aside)
-        return Distance(largest, rms, relative_error(aside, self.exact_aside))
+        searched = map(relative_error, self.outputs(self.candidate, self.job.feed_sets), self.exact)
+        aside = self.outputs(self.candidate, self.job.kept_aside) if with_aside else []
+        return Errors(list(searched), list(map(relative_error, aside, self.exact_aside)))
 
     def measure(self, rounds: int, over_float32: bool = False) -> dict[str, Measurement]:
         other = self.in_float32 if over_float32 else self.baseline

@@ -2,7 +2,7 @@
 
 The errors of different layers are unrelated, so their squares add up. Each layer's share is found
 by narrowing groups of layers alone, and halving the groups that matter. Layers are then narrowed in
-order of the time saved for the error added, as far as a run of the real mix allows.
+order of the time saved for the error added, as far as runs of the real mix allow.
 """
 
 import math
@@ -14,9 +14,15 @@ from tvm_ep.tuning.trials import Trials
 Mix = dict[str, int]
 """Each layer's precision, as an index into `PRECISIONS`."""
 
-_TIMING_ROUNDS = 5
+Narrowing = tuple[str, int]  # a layer, and a precision
+Group = tuple[Narrowing, ...]
+
+_TIMING_ROUNDS = 7
 _WORTH_MORE_ERROR = 1.05  # times the saving of the wider format; less is noise
-_NEGLIGIBLE = 0.02  # of the squared error allowed: such a group is not worth halving
+_NEGLIGIBLE = 0.1  # of the limit: a group with less error is not worth halving
+_HOPELESS = 3  # times the limit: a layer with more is not tried in a narrower format still
+_BUDGETS_TRIED = 6
+_LEAST_BUDGET = 1e-3  # of the squared limit
 
 
 def as_knobs(mix: Mix) -> dict[str, Knobs]:
@@ -29,111 +35,108 @@ class MixSearch:
         trials: Trials,
         layers: Sequence[str],
         ceiling: int,
-        limit: float,
         has_time_for: Callable[[int], bool],
         on_step: Callable[[str], object],
     ) -> None:
         """`has_time_for` takes a number of trials."""
-        self._trials, self._layers, self._limit = trials, layers, limit
+        self._trials, self._layers = trials, layers
         self._levels = range(1, ceiling + 1)
         self._has_time_for, self._on_step = has_time_for, on_step
-        self._savings: dict[tuple[str, int], float] = {}
-        self._steps: list[tuple[str, int]] = []  # narrowings, the most rewarding first
-        self._is_ordered = False
-        self._taken = 0
+        self._savings = self._time_layers()
+        self._squared_errors: dict[Narrowing, float] = {}
+        self._worst: dict[Group, float] = {}  # of each mix that was run
 
-    def run(self) -> Mix:
-        self._time_layers()
-        self._steps = list(self._savings)
-        self._taken = len(self._steps)
-        self._on_step("Checking the fastest mix")
-        error = self._trials.distance(as_knobs(self.mix)).largest
-        return self.mix if error <= self._limit else self.widen(self._limit)
+    def fastest(self, limit: float) -> Mix:
+        """Only a mix that was run and kept the limit is given, or else none is narrowed."""
+        if self._fits(tuple(self._savings), limit):
+            return self._mix_of(self._savings)
+        if not self._squared_errors:
+            for level in self._levels:
+                self._measure_layers(level, limit)
+        best: Group = ()
+        low, high = _LEAST_BUDGET * limit**2, 2 * limit**2
+        for _ in range(_BUDGETS_TRIED):
+            budget = math.sqrt(low * high)
+            chosen = _most_rewarding(self._savings, self._squared_errors, budget)
+            if self._fits(chosen, limit):
+                best, low = max(best, chosen, key=self._saving), budget
+            else:
+                high = budget
+        return self._mix_of(best)
 
-    @property
-    def mix(self) -> Mix:
-        return self._mix_of(self._steps[: self._taken])
+    def _mix_of(self, narrowings: Iterable[Narrowing]) -> Mix:
+        return dict.fromkeys(self._layers, 0) | dict(sorted(narrowings))
 
-    def widen(self, limit: float) -> Mix:
-        """Takes back at least one narrowing, and as many as the limit calls for."""
-        self._limit = limit
-        if not self._is_ordered:
-            self._steps, self._is_ordered = _by_reward(self._savings, self._squared_errors()), True
-        self._take_what_fits(too_many=self._taken)
-        return self.mix
+    def _saving(self, group: Group) -> float:
+        return sum(self._savings.get(each, 0) for each in self._mix_of(group).items())
 
-    def _mix_of(self, steps: Iterable[tuple[str, int]]) -> Mix:
-        return dict.fromkeys(self._layers, 0) | dict(steps)
+    def _fits(self, group: Group, limit: float) -> bool:
+        if (group := tuple(sorted(group))) not in self._worst:
+            self._on_step(f"Checking a mix with {len(dict(group))} narrow layers")
+            self._worst[group] = self._trials.errors(as_knobs(self._mix_of(group))).likely_worst
+        return self._worst[group] <= limit
 
-    def _time_layers(self) -> None:
-        """Keeps the narrowings that save time."""
+    def _time_layers(self) -> dict[Narrowing, float]:
+        """The microseconds that each narrowing saves, if it is worth anything."""
+        savings: dict[Narrowing, float] = {}
         for level in self._levels:
             self._on_step("Timing the layers in each precision")
             all_alike = as_knobs(dict.fromkeys(self._layers, level))
             saved = self._trials.savings(all_alike, _TIMING_ROUNDS)
             for layer in self._layers:
-                wider = max(self._savings.get((layer, other), 0) for other in range(level))
+                wider = max(savings.get((layer, other), 0) for other in range(level))
                 if saved.get(LAYER + layer, 0) > wider * _WORTH_MORE_ERROR:
-                    self._savings[layer, level] = saved[LAYER + layer]
+                    savings[layer, level] = saved[LAYER + layer]
+        return savings
 
-    def _squared_errors(self) -> dict[tuple[str, int], float]:
-        """Of each narrowing alone, in units of the limit."""
-        groups: dict[tuple[tuple[str, int], ...], float] = {}
-        scale = 0.0  # from the root mean square, which is the steadier, to the largest error
+    def _measure_layers(self, level: int, limit: float) -> None:
+        """Finds the squared error of each alone. Short of time, a group shares its own evenly."""
+        groups: dict[Group, float] = {}
 
-        def measure(group: tuple[tuple[str, int], ...]) -> None:
-            nonlocal scale
-            self._on_step(f"Finding the layers that magnify rounding, in {len(groups)} groups")
-            distance = self._trials.distance(as_knobs(self._mix_of(group)))
-            if not scale and 0 < distance.rms < math.inf:
-                scale = distance.largest / distance.rms / self._limit
-            groups[group] = min(distance.rms * (scale or 1), 1e9) ** 2
+        def measure(group: Group) -> None:
+            self._on_step(f"Finding the layers that magnify rounding, in {len(groups) + 1} groups")
+            groups[group] = self._trials.errors(as_knobs(self._mix_of(group))).mean_square
 
-        for level in self._levels:
-            if group := tuple(step for step in self._savings if step[1] == level):
-                measure(group)
-        last_trials = len(self._savings).bit_length() + 1
-        while self._has_time_for(2 + last_trials):
-            open_groups = [g for g in groups if len(g) > 1 and groups[g] > _NEGLIGIBLE]
-            if not open_groups:
-                break
-            # The wider format comes first. Then, where the most time is at stake.
-            group = max(
-                open_groups, key=lambda g: (-g[0][1], sum(map(self._savings.__getitem__, g)))
-            )
-            whole, first, second = groups.pop(group), *_halves(group)
-            measure(first)
-            if groups[first] > whole / 2:  # the difference would be mostly noise
-                measure(second)
+        def is_open(group: Group) -> bool:
+            return len(group) > 1 and groups[group] > (_NEGLIGIBLE * limit) ** 2
+
+        hopeless = (_HOPELESS * limit) ** 2
+        if everything := tuple(
+            (layer, own)
+            for layer, own in self._savings
+            if own == level and self._squared_errors.get((layer, level - 1), 0) < hopeless
+        ):
+            measure(everything)
+        while any(map(is_open, groups)) and self._has_time_for(2 + _BUDGETS_TRIED):
+            # Those with the least error for the time at stake are the likeliest to hold a gain.
+            group = min(filter(is_open, groups), key=lambda g: groups[g] ** 0.1 / self._saving(g))
+            whole, middle = groups.pop(group), len(group) // 2
+            measure(group[middle:])
+            if groups[group[middle:]] > whole / 4:  # the difference would be mostly noise
+                measure(group[:middle])
             else:
-                groups[second] = whole - groups[first]
-        return {step: error / len(group) for group, error in groups.items() for step in group}
-
-    def _take_what_fits(self, too_many: int) -> None:
-        """Only a mix that was run and kept the limit is taken."""
-        self._taken = 0
-        while too_many - self._taken > 1:
-            count = (self._taken + too_many) // 2
-            self._on_step(f"Checking a mix with {count} of {len(self._steps)} narrowings")
-            mix = self._mix_of(self._steps[:count])
-            if self._trials.distance(as_knobs(mix)).largest <= self._limit:
-                self._taken = count
-            else:
-                too_many = count
+                groups[group[:middle]] = whole - groups[group[middle:]]
+        for group, error in groups.items():
+            self._squared_errors |= dict.fromkeys(group, error / len(group))
 
 
-def _halves(group: tuple[tuple[str, int], ...]) -> tuple[tuple[tuple[str, int], ...], ...]:
-    return group[: len(group) // 2], group[len(group) // 2 :]
+def _most_rewarding(
+    savings: Mapping[Narrowing, float], squared_errors: Mapping[Narrowing, float], budget: float
+) -> Group:
+    """A layer's narrower format counts for what it adds to the one that the layer has."""
+    levels: Mix = {}
 
+    def added(table: Mapping[Narrowing, float], layer: str, level: int) -> float:
+        return table[layer, level] - table.get((layer, levels.get(layer, 0)), 0)
 
-def _by_reward(
-    savings: Mapping[tuple[str, int], float], errors: Mapping[tuple[str, int], float]
-) -> list[tuple[str, int]]:
-    """A layer's narrower format counts for what it adds to its wider one, and comes after that."""
-    rewards: dict[tuple[str, int], float] = {}
-    for layer, level in savings:
-        wider = layer, level - 1
-        saving = savings[layer, level] - savings.get(wider, 0)
-        error = max(errors[layer, level] - errors.get(wider, 0), 1e-12)
-        rewards[layer, level] = min(saving / error, rewards.get(wider, math.inf))
-    return sorted(rewards, key=lambda step: (-rewards[step], step[1]))
+    while affordable := [
+        (layer, level)
+        for layer, level in squared_errors
+        if level > levels.get(layer, 0) and added(squared_errors, layer, level) <= budget
+    ]:
+        layer, level = max(
+            affordable, key=lambda n: added(savings, *n) / max(added(squared_errors, *n), 1e-30)
+        )
+        budget -= max(added(squared_errors, layer, level), 0)
+        levels[layer] = level
+    return tuple(levels.items())

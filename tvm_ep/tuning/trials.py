@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tvm_ep.measure.worker import Worker
-from tvm_ep.tuning.bench import Assignment, Baseline, Bench, Distance, Job, Measurement, Space
+from tvm_ep.tuning.bench import Assignment, Baseline, Bench, Job, Measurement, Space
+from tvm_ep.tuning.errors import Errors
 
 Result = TypeVar("Result")
 
@@ -35,8 +36,8 @@ class Trials:
     def spaces(self) -> dict[str, Space]:
         return self._call(Bench.spaces)
 
-    def distance(self, candidates: Assignment, with_aside: bool = False) -> Distance:
-        return self._call(Bench.distance, candidates, with_aside)
+    def errors(self, candidates: Assignment, with_aside: bool = False) -> Errors:
+        return self._call(Bench.errors, candidates, with_aside)
 
     def savings(self, candidates: Assignment, rounds: int) -> dict[str, float]:
         return self._call(Bench.savings, candidates, rounds)

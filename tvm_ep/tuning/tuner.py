@@ -20,6 +20,7 @@ from tvm_ep.options import Options
 from tvm_ep.runtime import tuning_log
 from tvm_ep.runtime.tuning_log import LAYER, Knobs
 from tvm_ep.tuning.bench import WHOLE_MODEL, Feeds, Job, Measurement, Space
+from tvm_ep.tuning.errors import shifted_copies
 from tvm_ep.tuning.output import OutputLog
 from tvm_ep.tuning.precisions import Mix, MixSearch, as_knobs
 from tvm_ep.tuning.results import KernelResult, PrecisionResult, TuningResult
@@ -31,11 +32,11 @@ logger = logging.getLogger(__name__)
 _MIN_GAIN = 1.03  # less is within the noise of a paired measurement
 _SCREENING_ROUNDS, _CONFIRMING_ROUNDS, _FINAL_ROUNDS = 3, 7, 11
 _HANG_FACTOR, _MIN_HANG_S = 4, 30  # a step that takes so much longer than the first compile hangs
-_SHARE_FOR_PRECISIONS, _SHARE_FOR_PARTITIONS = 0.6, 0.15  # of the time, at most
+_SHARE_FOR_PRECISIONS, _SHARE_FOR_PARTITIONS = 0.7, 0.15  # of the time, at most
 _LARGE_PARTITION = 0.05  # of a run
-# Other inputs give other errors, so only these shares of `max_error` are spent: by the mix, and by
-# the mix with new knobs, which round differently.
-_ERROR_OF_THE_MIX, _ERROR_WITH_KNOBS = 0.6, 0.75
+_ERROR_SEEN = 0.8  # of `max_error`: no input at hand may give more, as others will
+_SETS_FOR_AN_ERROR = 8  # of inputs, if running them takes at most
+_SHARE_FOR_AN_ERROR = 0.01  # of the time
 
 
 def tune(
@@ -93,6 +94,7 @@ class Tuner:
         self._start |= self._log.knobs()
         self._search = Search([])
         self._mix: Mix = {}
+        self._error_allowed: float | None = None
         self._on_ort: dict[str, Knobs] = {}
         self._precision: PrecisionResult | None = None
         self._whole_ms: tuple[float, float] | tuple[None, None] = None, None
@@ -109,7 +111,7 @@ class Tuner:
                 self._trials.timeout_s = max(_MIN_HANG_S, _HANG_FACTOR * self._setup_s)
                 self._trials.timeout_s += _HANG_FACTOR * _FINAL_ROUNDS * self._baseline.round_s
                 if self._max_error is not None:
-                    self._mix_precisions(started + self._seconds * _SHARE_FOR_PRECISIONS)
+                    self._mix_precisions(feed_sets, started + self._seconds * _SHARE_FOR_PRECISIONS)
                 self._search = Search(self._workloads())
                 if not (self._search.workloads or self._baseline.partition_shares):
                     raise TvmEpError("no node of this model runs on TVM; see `tvm-ep explain`")
@@ -146,7 +148,7 @@ class Tuner:
     def _save(self) -> None:
         self._log.save(self._search, as_knobs(self._mix) | self._on_ort, self._baseline.cpu)
 
-    def _mix_precisions(self, deadline: float) -> None:
+    def _mix_precisions(self, feed_sets: list[Feeds], deadline: float) -> None:
         assert self._max_error is not None
         steps: collections.deque[float] = collections.deque(maxlen=4)  # when the latest began
 
@@ -158,46 +160,50 @@ class Tuner:
             now = time.monotonic()
             return now + trials * (now - steps[0]) / len(steps) < deadline
 
-        limit = self._max_error * _ERROR_OF_THE_MIX
-        layers = self._baseline.layers
-        search = MixSearch(self._trials, layers, self._ceiling, limit, has_time_for, on_step)
-        self._mix = search.run()
-        while any(self._mix.values()):
-            distance = self._trials.distance(as_knobs(self._mix), with_aside=True)
-            if (aside := distance.largest_aside or 0) <= self._max_error * _ERROR_WITH_KNOBS:
-                break
-            self._mix = search.widen(limit * distance.largest / aside)
-        self._describe_precision()
-        if self._precision and self._precision.speedup < 1 and any(self._mix.values()):
-            self._mix = dict.fromkeys(layers, 0)
-            self._describe_precision()
-        assert self._precision
-        if (error := self._precision.error) > self._max_error:
-            logger.warning("even with every layer wide, the error is %.1e; see weight_dtype", error)
-        self._save()
-        self._start |= as_knobs(self._mix)
-        allowed = max(
-            self._max_error * _ERROR_WITH_KNOBS, error * _ERROR_WITH_KNOBS / _ERROR_OF_THE_MIX
+        affordable = int(
+            self._seconds * _SHARE_FOR_AN_ERROR / max(self._baseline.round_s / 2, 1e-3)
         )
-        self._baseline = self._trials.start(baseline=self._start, max_error=allowed)
+        missing = min(_SETS_FOR_AN_ERROR, affordable) - len(feed_sets)
+        if copies := list(shifted_copies(feed_sets, missing)):
+            self._trials.start(feed_sets=[*feed_sets, *copies])
+        layers, limit = self._baseline.layers, self._max_error
+        search = MixSearch(self._trials, layers, self._ceiling, has_time_for, on_step)
+        while True:
+            self._mix = search.fastest(limit)
+            errors = self._trials.errors(as_knobs(self._mix), with_aside=True)
+            excess = errors.largest / (self._max_error * _ERROR_SEEN)
+            if excess <= 1 or not any(self._mix.values()):
+                break
+            limit = errors.likely_worst / max(excess, 1.1)
+        if self._describe_precision().speedup < 1 and any(self._mix.values()):
+            self._mix = dict.fromkeys(layers, 0)
+        self._save()
+        if errors.largest > self._max_error:
+            logger.warning(
+                "with every layer wide, weight_dtype leaves an error of %.1e", errors.largest
+            )
+        self._start |= as_knobs(self._mix)
+        allowed = max(self._max_error * _ERROR_SEEN, errors.largest * 1.1 * (excess > 1))
+        self._baseline = self._trials.start(
+            feed_sets=feed_sets, baseline=self._start, max_error=allowed
+        )
+        self._error_allowed = allowed
 
     def _keeps_the_error(self, candidates: Mapping[str, Knobs]) -> bool:
         """On the inputs that were kept aside too."""
-        if self._max_error is None:
+        if self._error_allowed is None:
             return True
-        distance = self._trials.distance({**as_knobs(self._mix), **candidates}, with_aside=True)
-        return (
-            max(distance.largest, distance.largest_aside or 0)
-            <= self._max_error * _ERROR_WITH_KNOBS
-        )
+        return self._trials.errors(candidates, with_aside=True).largest <= self._error_allowed
 
-    def _describe_precision(self) -> None:
+    def _describe_precision(self) -> PrecisionResult:
         self._on_step("Comparing the mix with float32")
         chosen = as_knobs(self._mix) | self._winners() | self._on_ort
-        distance = self._trials.distance(chosen, with_aside=True)
+        errors = self._trials.errors(chosen, with_aside=True)
         speedup = self._trials.time(_CONFIRMING_ROUNDS, over_float32=True)[WHOLE_MODEL].speedup
         layers = {layer: PRECISIONS[level] for layer, level in self._mix.items()}
-        self._precision = PrecisionResult(layers, distance.largest, distance.largest_aside, speedup)
+        worst = max(errors.searched), max(errors.aside, default=None)
+        self._precision = PrecisionResult(layers, *worst, speedup)
+        return self._precision
 
     def _workloads(self) -> Iterator[Workload]:
         for name, microseconds in self._baseline.microseconds.items():
