@@ -1,5 +1,6 @@
 """`tvm-ep tune`."""
 
+import collections
 import logging
 import time
 from pathlib import Path
@@ -105,12 +106,10 @@ def print_result(result: TuningResult) -> None:
 
 
 def _print_precision(result: PrecisionResult) -> None:
-    wide = [
-        (precision, layer) for layer, precision in result.layers.items() if precision != "medium"
-    ]
-    print(f"\nLayers kept wider than medium: {len(wide)} of {len(result.layers)}.")
-    if wide:
-        terminal.print_table(("precision", "layer"), wide, text_column=-1)
+    counts = collections.Counter(result.layers.values())
+    print("\nLayers:", ", ".join(f"{count} {name}" for name, count in counts.items()) or "none")
+    if rows := [(result.layers[layer], layer) for layer in result.kept_wide]:
+        terminal.print_table(("precision", "layer kept wide for its error"), rows, text_column=-1)
     aside = (
         "" if result.error_aside is None else f", and {result.error_aside:.1e} on those kept aside"
     )

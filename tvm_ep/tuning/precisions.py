@@ -46,10 +46,15 @@ class MixSearch:
         self._squared_errors: dict[Narrowing, float] = {}
         self._worst: dict[Group, float] = {}  # of each mix that was run
 
+    @property
+    def unbounded(self) -> Mix:
+        """The fastest mix, whatever its error."""
+        return self._mix_of(self._savings)
+
     def fastest(self, limit: float) -> Mix:
         """Only a mix that was run and kept the limit is given, or else none is narrowed."""
         if self._fits(tuple(self._savings), limit):
-            return self._mix_of(self._savings)
+            return self.unbounded
         if not self._squared_errors:
             for level in self._levels:
                 self._measure_layers(level, limit)

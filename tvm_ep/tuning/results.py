@@ -19,6 +19,7 @@ class PrecisionResult:
     """An error is the largest difference from float32 over the largest value, in any output."""
 
     layers: dict[str, str]  # the precision of each node that multiplies
+    kept_wide: tuple[str, ...]  # those that would be faster if narrower, but for their error
     error: float  # on the inputs that were searched on
     error_aside: float | None  # on those kept aside; None if there was only one set
     speedup: float  # over float32

@@ -168,6 +168,7 @@ class Tuner:
             self._trials.start(feed_sets=[*feed_sets, *copies])
         layers, limit = self._baseline.layers, self._max_error
         search = MixSearch(self._trials, layers, self._ceiling, has_time_for, on_step)
+        self._unbounded = search.unbounded
         while True:
             self._mix = search.fastest(limit)
             errors = self._trials.errors(as_knobs(self._mix), with_aside=True)
@@ -201,8 +202,9 @@ class Tuner:
         errors = self._trials.errors(chosen, with_aside=True)
         speedup = self._trials.time(_CONFIRMING_ROUNDS, over_float32=True)[WHOLE_MODEL].speedup
         layers = {layer: PRECISIONS[level] for layer, level in self._mix.items()}
+        wide = tuple(layer for layer, level in self._mix.items() if level < self._unbounded[layer])
         worst = max(errors.searched), max(errors.aside, default=None)
-        self._precision = PrecisionResult(layers, *worst, speedup)
+        self._precision = PrecisionResult(layers, wide, *worst, speedup)
         return self._precision
 
     def _workloads(self) -> Iterator[Workload]:
@@ -218,12 +220,14 @@ class Tuner:
         return {knob: values for knob, values in space.items() if knob not in needless}
 
     def _explore(self, deadline: float) -> None:
-        recent_s = collections.deque([self._setup_s / 2], maxlen=3)
+        recent_s: collections.deque[float] = collections.deque(maxlen=3)
         # The conclusion is a trial with more rounds. An error is measured twice more.
         last_rounds = _FINAL_ROUNDS + (2 * _CONFIRMING_ROUNDS if self._mix else 0)
         suspects: list[dict[str, Knobs]] = []
         while candidates := suspects.pop() if suspects else self._search.propose():
-            needed_s = 2 * max(recent_s) + last_rounds * self._baseline.round_s
+            needed_s = (
+                2 * max(recent_s, default=self._setup_s / 3) + last_rounds * self._baseline.round_s
+            )
             if time.monotonic() + needed_s > deadline:
                 break
             self._on_step(self._status(len(candidates)))
