@@ -135,8 +135,7 @@ def create(
                 raise OptionError(link.option_error) from None
             raise
     if link.provider:
-        with interruptions.unswallowed():
-            link.provider.pack_weights()
+        interruptions.unswallowed(link.provider.pack_weights)
     return link.provider
 
 

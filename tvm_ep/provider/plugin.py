@@ -77,24 +77,34 @@ def register() -> None:
 def _create_provider(name: str, session_options: Handle, native: Handle) -> Callable[..., Handle]:
     """Returns what the shim calls from then on. It gives a status, which is 0 on success."""
     link: Link = getattr(_this_thread, "link", None) or Link()
-    with interruptions.unswallowed():
-        try:
-            config = SessionConfig(session_options)
-            provider = LazyProvider(name, config, native, link.threads, link.packs_later)
-        except Exception as error:  # ORT would ignore it now, so it answers the next call
-            failure = _explain(error, link)
-            return lambda *call: api.status(*failure)
-    link.provider = provider
+    made: list[LazyProvider] = []
+
+    def create() -> None:
+        config = SessionConfig(session_options)
+        made.append(LazyProvider(name, config, native, link.threads, link.packs_later))
+
+    if failure := _attempt(create, link):  # ORT would ignore it now, so it answers the next call
+        return lambda *call: api.status(*failure)
+    link.provider = provider = made[0]
 
     def answer(method: int, *arguments: int) -> Handle:
-        with interruptions.unswallowed():
-            try:
-                _dispatch(provider, Method(method), arguments)
-            except Exception as error:
-                return api.status(*_explain(error, link))
-        return 0
+        failure = _attempt(lambda: _dispatch(provider, Method(method), arguments), link)
+        return api.status(*failure) if failure else 0
 
     return answer
+
+
+def _attempt(step: Callable[[], None], link: Link) -> tuple[ErrorCode, str] | None:
+    """Its own error is returned. Only what comes from outside, as by a signal, is raised."""
+
+    def catching() -> tuple[ErrorCode, str] | None:
+        try:
+            step()
+        except Exception as error:
+            return _explain(error, link)
+        return None
+
+    return interruptions.unswallowed(catching)
 
 
 def _dispatch(provider: LazyProvider, method: Method, arguments: tuple[int, ...]) -> None:

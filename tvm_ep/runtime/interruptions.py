@@ -2,11 +2,14 @@
 
 import contextlib
 import ctypes
+import functools
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _MARK = "[tvm_ep] interrupted by "
 _SIGACTION_BYTES = 256  # more than the struct takes on any Linux
@@ -39,51 +42,76 @@ def checkpoint() -> None:
         raise Cancelled
 
 
-def unswallowed() -> contextlib.AbstractContextManager[None]:
-    """If a signal handler raises in this block, the block raises the same, whatever it catches."""
-    return _guarding_handlers(postpones=False)
+def unswallowed(function: Callable[[], T]) -> T:
+    """Calls it. If a signal handler raises meanwhile, so does this, whatever the function catches.
+
+    A context manager would not do, as a signal can come between its block and its `__exit__`.
+    """
+    guards = _Guards(spares_ctrl_c=True)  # nothing takes a KeyboardInterrupt for a fault
+    try:
+        guards.install()
+        guards.unwinds = True
+        guards.raise_first()
+        return function()
+    finally:
+        guards.unwinds = False
+        guards.remove()
+        guards.raise_first()
 
 
-def postponed() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def postponed() -> Iterator[None]:
     """What a signal handler raises waits for the end of this block.
 
     It is for imports: a package such as TVM cannot be imported again once that has failed halfway.
     """
-    return _guarding_handlers(postpones=True)
-
-
-@contextlib.contextmanager
-def _guarding_handlers(postpones: bool) -> Iterator[None]:
-    raised: list[BaseException] = []
-
-    def guard(handler: Callable[..., Any]) -> Callable[..., Any]:
-        def guarded(number: int, frame: FrameType | None) -> None:
-            try:
-                handler(number, frame)
-            except BaseException as error:
-                raised.append(error)
-                if not postpones:
-                    raise _Unwinding from None
-
-        return guarded
-
-    handlers = _handlers()
-    if not postpones and handlers.get(signal.SIGINT) is signal.default_int_handler:
-        del handlers[signal.SIGINT]  # nothing takes its KeyboardInterrupt for a fault
-    guards = {number: guard(handler) for number, handler in handlers.items()}
+    guards = _Guards(spares_ctrl_c=False)
     try:
-        for number, guarded in guards.items():
-            _swap(number, handlers[number], guarded)
+        guards.install()
         yield
-    except BaseException:
-        if not raised:
-            raise
     finally:
-        for number, guarded in guards.items():
-            with contextlib.suppress(_Unwinding):
-                _swap(number, guarded, handlers[number])
-    if raised:
-        raise raised[0]
+        guards.remove()
+        guards.raise_first()
+
+
+class _Guards:
+    """They stand in front of the program's signal handlers, and keep what those raise."""
+
+    def __init__(self, spares_ctrl_c: bool) -> None:
+        self.unwinds = False  # whether the interrupted code stops at once
+        self._raised: list[BaseException] = []
+        self._is_over = False
+        self._pairs = {
+            number: (handler, functools.partial(self._handle, handler))
+            for number, handler in _handlers().items()
+            if not (spares_ctrl_c and handler is signal.default_int_handler)
+        }
+
+    def install(self) -> None:
+        for number, (handler, guard) in self._pairs.items():
+            _swap(number, handler, guard)
+
+    def remove(self) -> None:
+        try:
+            while self._pairs:
+                number, (handler, guard) = self._pairs.popitem()
+                _swap(number, guard, handler)
+        finally:
+            self._is_over = True  # a handler may have kept a guard, to put it back later
+
+    def raise_first(self) -> None:
+        if self._raised:
+            raise self._raised[0] from None
+
+    def _handle(self, handler: Callable[..., Any], number: int, frame: FrameType | None) -> None:
+        try:
+            handler(number, frame)
+        except BaseException as error:
+            if self._is_over:
+                raise
+            self._raised.append(error)
+            if self.unwinds:
+                raise _Unwinding from None
 
 
 def hold(error: BaseException) -> str:

@@ -46,10 +46,11 @@ def _candidates(graph: Graph) -> Iterator[_Example]:
     """With the fewest unusual sizes first, as those give the most general variants."""
     symbols = list(dict.fromkeys(s for t in graph.inputs for s in _symbols(_declared(t))))
     assumed = _symbols(tuple(g.size for g in graph.sizes.guards.values() if not g.complaint))
-    varied = [symbol for symbol in symbols if symbol in assumed]
+    countable = _symbols(tuple(size for tensor in graph.inputs for size in _counts(tensor)))
+    varied = [symbol for symbol in dict.fromkeys(countable) if symbol in assumed]
     if not varied:
         return
-    varied = list(dict.fromkeys(varied + symbols))[:_MOST_SYMBOLS]
+    varied = list(dict.fromkeys(varied + countable))[:_MOST_SYMBOLS]
     # Sizes that are equal by chance would make a variant that needs them to be.
     usual = {symbol: TYPICAL_SIZE * (1 + number % 4) for number, symbol in enumerate(symbols)}
     if not all(_holds(graph, usual)):
@@ -91,6 +92,12 @@ def _holds(graph: Graph, values: _Values) -> Iterator[bool]:
 
 def _declared(tensor: Tensor) -> tuple[Size, ...]:
     return (*tensor.shape, *(() if tensor.content is None else tensor.content.flat))
+
+
+def _counts(tensor: Tensor) -> tuple[Size, ...]:
+    """Its sizes, less an image's: one pixel is not worth compiling a whole network again."""
+    is_image = tensor.rank >= 4 and not isinstance(tensor.shape[-1], int)
+    return tensor.shape[:2] if is_image else _declared(tensor)
 
 
 def _symbols(sizes: tuple[Size, ...]) -> list[Symbol]:
