@@ -30,7 +30,8 @@ int main(int argc, char **argv) {
   OrtSessionOptions *options;
   const char *keys[] = {"trust_context"}, *values[] = {"true"}; /* the file holds native code */
   check(ort->CreateSessionOptions(&options));
-  check(ort->SessionOptionsAppendExecutionProvider_V2(options, env, devices + tvm, 1, keys, values, 1));
+  check(ort->SessionOptionsAppendExecutionProvider_V2(options, env, devices + tvm, 1, keys, values,
+                                                      1));
 
   OrtSession *session;
   OrtAllocator *allocator;
@@ -44,7 +45,8 @@ int main(int argc, char **argv) {
   for (int axis = 0; axis < argc - 3; axis++) elements *= shape[axis] = atoll(argv[3 + axis]);
   OrtValue *input, *output = NULL;
   float *data;
-  check(ort->CreateTensorAsOrtValue(allocator, shape, argc - 3, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT, &input));
+  check(ort->CreateTensorAsOrtValue(allocator, shape, argc - 3, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT,
+                                    &input));
   check(ort->GetTensorMutableData(input, (void **)&data));
   for (int64_t i = 0; i < elements; i++) data[i] = 1;
   check(ort->Run(session, NULL, (const char **)&input_name, (const OrtValue **)&input, 1,

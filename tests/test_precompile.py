@@ -70,3 +70,10 @@ def test_the_nodes_that_cannot_be_stored_are_named(tmp_path, caplog):
     }""")
     compile_models(save(tmp_path, a=model), tmp_path)
     assert "a.onnx: the context model has no code" in caplog.text and "'step'" in caplog.text
+
+
+def test_an_ordinary_model_with_an_outputs_name_is_not_overwritten(tmp_path):
+    models = save(tmp_path, a=dense(), a_ctx=mixed())
+    with pytest.raises(tvm_ep.OptionError, match=r"a_ctx\.onnx is not a context model"):
+        compile_models(models[:1], tmp_path)
+    assert onnx.load(models[1]) == mixed()

@@ -45,6 +45,9 @@ def compile_models(
     names = [f"{stem}_ctx.onnx" for stem in stems]
     if repeated := {name for name in names if names.count(name) > 1}:
         raise OptionError(f"two of the models would both become {min(repeated)}; rename one")
+    for output in (folder / name for name in names):
+        if output.is_file() and output.stat().st_size and not _mentions(output, b"EPContext"):
+            raise OptionError(f"{output} is not a context model, and would be lost; move it")
     targets = list(dict.fromkeys(Options.parse({"target": each}).target for each in targets))
     provider_options = {**(provider_options or {}), **({"target": targets[0]} if targets else {})}
     try:

@@ -465,3 +465,15 @@ def test_a_group_gets_a_side_file_in_each_of_its_folders(tmp_path):
     assert len(list(tmp_path.glob("*/*.bin"))) == 3
     for seed, path in enumerate(paths):
         load(path, dense(matrix(seed)), **TRUSTED)
+
+
+def test_a_groups_last_model_may_be_claimed_only_once_ort_has_inlined_it(tmp_path):
+    model = parse("g (float[n, 8] x) => (float[n, 8] y) { y = local.Twice(x) }")
+    model.functions.append(
+        onnx.parser.parse_function(
+            """<domain: "local", opset_import: ["": 21]> Twice (a) => (b) { b = Add(a, a) }"""
+        )
+    )
+    paths = list(export_group([dense(), model], tmp_path))
+    load(paths[0], dense(), **TRUSTED)
+    assert used_stored_code(load(paths[1], model, **TRUSTED))

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import psutil
 import pytest
 from elftools.elf.elffile import ELFFile
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument, InvalidGraph
@@ -84,6 +85,16 @@ def test_the_models_of_a_group_map_their_file_once(open_alone, tmp_path):
     assert Path("/proc/self/maps").read_text().count(side_file) == 1
     del sessions, session
     assert side_file not in Path("/proc/self/maps").read_text()
+
+
+def test_a_large_table_is_checked_and_then_takes_no_memory(open_alone, tmp_path):
+    table = np.arange(1 << 24, dtype=np.float32).reshape(-1, 8)
+    model = parse("g (int64[n] ids) => (float[n, 8] y) { y = Gather(table, ids) }", table=table)
+    session = open_alone(export(model, tmp_path / "m.onnx"))
+    (mapped,) = (m for m in psutil.Process().memory_maps() if m.path == f"{tmp_path}/m_tvm.bin")
+    assert mapped.rss < table.nbytes / 3
+    ids = np.array([0, 1 << 20, len(table) - 1])
+    np.testing.assert_array_equal(session.run(None, {"ids": ids})[0], table[ids])
 
 
 def test_a_size_of_one_and_an_empty_past_need_no_compile(open_alone, tmp_path):

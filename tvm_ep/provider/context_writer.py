@@ -72,10 +72,9 @@ class ContextWriter:
         self._place = Path(output).parent.resolve(), Path(output).stem.removesuffix("_ctx")
 
     def finish(self) -> None:
-        """Called when this model has added all that it will."""
+        """Called after each round of partitioning, as ORT does not say which is the last."""
         if self._ends_group:
             side_files.write_group(self._group)
-            self._ends_group = False
 
     def nodes(
         self,
@@ -98,7 +97,10 @@ class ContextWriter:
         if side_file is None:  # the first node carries the others' data too
             payloads = [_embed(archive)] + [b""] * (len(partitions) - 1)
         else:
-            self.finish() if self._shares else side_file.write()
+            if self._shares:
+                self.finish()
+            else:
+                side_file.write()
             payloads = [side_file.name.encode(errors="surrogateescape")] * len(partitions)
         return [
             self._node(partition, note, payload, model_path)

@@ -1,10 +1,13 @@
 /* Finding and checking the blobs of an archive. docs/formats.md gives the layout. */
+#define _GNU_SOURCE
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "stored.h"
 
 enum { FORMAT_VERSION = 2, HEADER_BYTES = 64, ROW_BYTES = NAME_BYTES + 3 * 8 };
+enum { STRETCH = 8 << 20 }; /* bytes, and a multiple of any page's size */
 static const char MAGIC[8] = "TVMEP\r\n";
 
 /* ---- XXH64, with a seed of 0 ---- */
@@ -21,7 +24,8 @@ static uint64_t load(const char *data, size_t size) {
 static uint64_t rotate(uint64_t value, int bits) { return value << bits | value >> (64 - bits); }
 static uint64_t mix(uint64_t lane, uint64_t word) { return rotate(lane + word * P2, 31) * P1; }
 
-static uint64_t checksum(Bytes bytes) {
+/* A large blob is often a table of which few rows are used, so its pages are let go once read. */
+static uint64_t checksum(Bytes bytes, bool is_mapped) {
   const char *at = bytes.data, *end = at + bytes.size;
   uint64_t hash = P5;
   if (bytes.size >= 32) {
@@ -29,6 +33,8 @@ static uint64_t checksum(Bytes bytes) {
     for (; end - at >= 32; at += 32) {
       a = mix(a, load(at, 8)), b = mix(b, load(at + 8, 8));
       c = mix(c, load(at + 16, 8)), d = mix(d, load(at + 24, 8));
+      if ((uintptr_t)at % STRETCH == 0 && is_mapped && at - bytes.data >= STRETCH)
+        madvise((void *)(at - STRETCH), STRETCH, MADV_DONTNEED);
     }
     hash = rotate(a, 1) + rotate(b, 7) + rotate(c, 12) + rotate(d, 18);
     uint64_t lanes[] = {a, b, c, d};
@@ -64,7 +70,8 @@ bool archive_open(Bytes file, Archive *archive, Problem *problem) {
   size_t index_size = read_number(&header, file.size - HEADER_BYTES);
   size_t count = read_number(&header, index_size / ROW_BYTES);
   Bytes index = {file.data + file.size - index_size, index_size};
-  if (read_number(&header, SIZE_MAX) != checksum(index) || header.failed || size != file.size)
+  bool is_sealed = read_number(&header, SIZE_MAX) == checksum(index, false) && !header.failed;
+  if (!is_sealed || size != file.size)
     return complain(problem, "it was altered: its header does not match its index");
 
   *archive = (Archive){file, index.data, count, calloc(count + 1, sizeof *archive->known)};
@@ -94,7 +101,8 @@ static struct Known *check(Archive *archive, const char *name, Bytes *blob, Prob
   if (reader.failed) return complain(problem, "it is malformed: a blob is missing"), NULL;
 
   struct Known *known = archive->known + (row - archive->rows) / ROW_BYTES;
-  if (!known->is_checked) known->is_checked = read_number(&reader, SIZE_MAX) == checksum(*blob);
+  if (!known->is_checked)
+    known->is_checked = read_number(&reader, SIZE_MAX) == checksum(*blob, archive->is_mapped);
   if (known->is_checked) return known;
   complain(problem, "it was altered: the %zu bytes at %zu fail their checksum", blob->size, offset);
   return NULL;

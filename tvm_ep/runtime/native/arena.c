@@ -6,7 +6,9 @@
 #include "plugin.h"
 
 enum { PAGE = 4096, HUGE_PAGE = 2 << 20 };
-enum { ALWAYS_KEPT = 8 << 20 }; /* bytes; malloc too keeps some, or small runs would fault pages in */
+enum {
+  ALWAYS_KEPT = 8 << 20
+}; /* bytes; malloc too keeps some, or small runs would fault pages in */
 
 static Arena *take_idle(ArenaPool *pool) {
   for (Arena *arena = *pool; arena; arena = arena->next)

@@ -83,7 +83,8 @@ static bool check_ports(const Context *context, Problem *problem) {
   const Entry *entry = context->manifest.entries[0];
   const List *lists = context->ports;
   if (lists[0].count != entry->input_count || lists[1].count > entry->output_count)
-    return complain(problem, "its EPContext node has other inputs or outputs than it was made with");
+    return complain(problem,
+                    "its EPContext node has other inputs or outputs than it was made with");
   for (size_t i = 0; i < lists[0].count + lists[1].count; i++) {
     bool is_input = i < lists[0].count;
     const void *info = is_input ? lists[0].items[i] : lists[1].items[i - lists[0].count];
@@ -127,7 +128,8 @@ static OrtStatus *load_notes(Provider *provider, const char *notes, Context *con
                                                  "another model or group, or was rebuilt since"});
   Archive *archive = payload_archive(held->payload);
   Problem problem;
-  if (!manifest_load(archive, name, &context->manifest, &problem) || !check_ports(context, &problem))
+  if (!manifest_load(archive, name, &context->manifest, &problem) ||
+      !check_ports(context, &problem))
     return refuse(held, &problem);
   context->origin = (Origin){archive->file, context->manifest.target};
   snprintf(context->origin.record, sizeof context->origin.record, "%s", notes);
@@ -144,7 +146,8 @@ static OrtStatus *read_context(Provider *provider, const OrtNode *node, Context 
   return status;
 }
 
-/* ORT numbers a fused node's inputs and outputs in an order of its own, and drops unread outputs. */
+/* ORT numbers a fused node's inputs and outputs in an order of its own, and drops unread outputs.
+ */
 static OrtStatus *find_indexes(const List *ours, size_t count, const OrtNode *fused,
                                enum ListKind kind, int64_t *indexes) {
   List theirs;

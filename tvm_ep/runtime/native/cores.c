@@ -45,7 +45,8 @@ static long within_group(const char *root, char *line, long cores) {
   /* Any ancestor may set a quota, and a container may see its own group as the root. */
   for (char *end = group + strlen(group); has_cpu && end; end = strrchr(group, '/')) {
     *end = '\0';
-    snprintf(folder, sizeof folder, "%s/sys/fs/cgroup%s%s", root, is_version_2 ? "" : "/cpu", group);
+    snprintf(folder, sizeof folder, "%s/sys/fs/cgroup%s%s", root, is_version_2 ? "" : "/cpu",
+             group);
     cores = within_quota(folder, cores);
   }
   return cores;

@@ -55,6 +55,7 @@ static Payload *share(Payload fresh, Problem *problem) {
   if (payload && archive_open(fresh.bytes, &fresh.archive, problem)) {
     fresh.next = payloads;
     fresh.users = 1;
+    fresh.archive.is_mapped = fresh.is_mapped;
     *payload = fresh;
     return payloads = payload;
   }

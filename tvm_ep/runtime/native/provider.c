@@ -55,7 +55,8 @@ static OrtStatus *compile(OrtEp *ep, const OrtGraph **graphs, const OrtNode **fu
   OrtStatus *kept = provider->failure;
   provider->failure = NULL;
   if (kept) return kept;
-  if (!provider->python) return tvm_ep_load_contexts(provider, graphs, fused, count, (Node **)nodes);
+  if (!provider->python)
+    return tvm_ep_load_contexts(provider, graphs, fused, count, (Node **)nodes);
   return CALL_PYTHON(provider, COMPILE, count, (intptr_t)graphs, (intptr_t)fused, (intptr_t)nodes,
                      (intptr_t)contexts);
 }
@@ -85,8 +86,8 @@ static OrtStatus *read_flag(Provider *provider, const char *option, bool *flag) 
   if (!text || sscanf(text, "%7s", word) < 1) return NULL;
   *flag = !strcasecmp(word, "true") || !strcmp(word, "1");
   if (*flag || !strcasecmp(word, "false") || !strcmp(word, "0")) return NULL;
-  return failure(ORT_INVALID_ARGUMENT, "provider option %s cannot be '%s': it must be true or false",
-                 option, text);
+  return failure(ORT_INVALID_ARGUMENT,
+                 "provider option %s cannot be '%s': it must be true or false", option, text);
 }
 
 /* `threads` is the size of the session's pool, or 0 if that is not known. */

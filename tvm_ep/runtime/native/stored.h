@@ -117,7 +117,8 @@ typedef struct {
   struct Known {
     bool is_checked;
     Image image;
-  } *known; /* of each blob */
+  } *known;       /* of each blob */
+  bool is_mapped; /* from a file; its opener sets this */
 } Archive;
 
 bool archive_open(Bytes file, Archive *archive, Problem *problem);
