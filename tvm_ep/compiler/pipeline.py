@@ -30,8 +30,7 @@ BACKEND: Backend = CpuBackend()
 
 def passes_for(backend: Backend) -> tuple[Callable[[Graph], None], ...]:
     return (
-        prune,
-        move_scales,
+        move_scales,  # before pruning, as it reads scales and zero points that nothing else may
         prune,
         narrow,
         backend.choose_algorithms,

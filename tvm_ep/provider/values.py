@@ -38,6 +38,11 @@ def text(getter: str, owner: Handle) -> str:
     return as_text(api.get(getter, owner, kind=c_char_p) or b"")
 
 
+def _onnx_type(code: int) -> int:
+    """ORT numbers the types as ONNX does, but for uint2, int2 and float8e8m0."""
+    return {24: 25, 25: 26, 26: 24}.get(code, code)
+
+
 def name_of(info: Handle | None) -> str:
     """Empty for an optional input or output that is left out."""
     return text("GetValueInfoName", info) if info else ""
@@ -62,7 +67,7 @@ def describe(info: Handle, into: onnx.ValueInfoProto) -> None:
 
     tensor_info = api.get("CastTypeInfoToTensorInfo", type_info)
     tensor_type = into.type.tensor_type
-    tensor_type.elem_type = api.get("GetTensorElementType", tensor_info, kind=c_int)
+    tensor_type.elem_type = _onnx_type(api.get("GetTensorElementType", tensor_info, kind=c_int))
     if not api.function("TensorTypeAndShape_HasShape", 1, c_bool)(tensor_info):
         return
     tensor_type.shape.SetInParent()
@@ -83,7 +88,7 @@ def header(value: Handle) -> TensorProto:
     code, sizes, rank = c_int(), ctypes.POINTER(c_int64)(), c_size_t()
     results = byref(code), byref(sizes), byref(rank)
     api.call("GetTensorElementTypeAndShapeDataReference", value, *results)
-    return TensorProto(data_type=code.value, dims=sizes[: rank.value])
+    return TensorProto(data_type=_onnx_type(code.value), dims=sizes[: rank.value])
 
 
 def raw_data(value: Handle) -> Array:

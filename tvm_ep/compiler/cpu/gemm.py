@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Knobs
 from tvm_ep.compiler.cpu.arithmetic import Arithmetic
+from tvm_ep.compiler.cpu.byte_rows import ByteRows, TopBits
 from tvm_ep.compiler.cpu.kernel import TiledKernel
 from tvm_ep.compiler.cpu.microkernel import PanelToFloats, Span, Tile
 from tvm_ep.compiler.cpu.packing import as_lines
@@ -54,9 +55,19 @@ _FEWEST_COLUMNS = 8  # for an epilogue, whose vectors run along them
 _COST_OF_A_WEIGHT = 8  # of fetching it, in multiply-adds
 _FEW_ROWS = 4
 _SHALLOW = 256
-_LOW_BYTES = 0x00FF00FF00FF00FF
 _FLOAT32 = Arithmetic.plain("float32")
 _ZERO = const(0, "int32")
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """A block of rows that is ready to be multiplied."""
+
+    table: Pointer
+    count: Size
+    weights: Size  # the address of their matrix
+    takes_shortcut: Expr
+    top_bits: TopBits | None
 
 
 @dataclass(frozen=True)
@@ -65,9 +76,9 @@ class Gemm(Product, TiledKernel):
     arithmetic: Arithmetic = _FLOAT32
     padding: Expr = _ZERO  # each element of a row that is not inside the input
     levels: Row | None = None  # the table of an arithmetic that has one
-    # A faster instruction for bytes, which is exact only if the weights turn out to be small.
+    # A faster instruction for bytes, which is not always exact: see `byte_rows`.
     shortcut: Arithmetic | None = None
-    takes_shortcut: Expr = FALSE
+    has_small_weights: Expr = FALSE
     has_weights: bool = False
     tile: Tile | None = None
     row_block: int = 0
@@ -128,23 +139,40 @@ class Gemm(Product, TiledKernel):
             with code.loop(run.rows) as i, code.loop(self.tap.extent) as tap:
                 at = {self.batch: run.batch, self.row: run.first + i, self.tap: tap}
                 code.store(table[tap * block + i], substitute(start, at))
-            self._widen_rows(code, table, run.rows)
             weights = substitute(address_of(self.right.element), {self.batch: run.batch})
+            rows = _Rows(table, run.rows, weights, *self._prepare_bytes(code, table, run.rows))
             prefetched = self._next_block(code, run)
             with code.loop(run.panels, run.first_panel) as panel:
                 share = [span.part(panel - run.first_panel, run.panels) for span in prefetched]
                 first, count = panel_columns(tile, columns, panel)
-                is_stored, *place = self._place_of_sums(code, run, first, count, sums)
-                operands = table, run.rows, weights, panel, *place, share
-                for way, is_taken in self._ways:
-                    with code.when(is_taken):
-                        self._multiply(code, dataclasses.replace(tile, arithmetic=way), *operands)
+                is_stored, place, pitch = self._place_of_sums(code, run, first, count, sums)
+                self._multiply_panel(code, rows, panel, place, pitch, share)
                 with code.when(~is_stored), code.loop(run.rows) as i:
                     at = {self.batch: run.batch, self.row: run.first + i}
                     with code.when(substitute(self.is_stored, at)):
                         for j in code.vectors(count, code.width_for(self.value, count)):
                             result = sums[i * tile.width + j]
                             finish(code, self, at | {self.column: first + j}, result)
+
+    def _multiply_panel(
+        self,
+        code: CodeWriter,
+        rows: _Rows,
+        panel: Size,
+        sums: Pointer,
+        pitch: Size,
+        prefetched: Sequence[Span],
+    ) -> None:
+        assert self.tile is not None
+        operands = rows.table, rows.count, rows.weights, panel, sums, pitch, prefetched
+        with code.when(~rows.takes_shortcut):
+            self._multiply(code, self.tile, *operands)
+        if self.shortcut and rows.top_bits:
+            quick = dataclasses.replace(self.tile, arithmetic=self.shortcut)
+            size = self.tap.extent * (self.depth.extent // 4) * quick.line_bytes
+            with code.otherwise():
+                self._multiply(code, quick, *operands)
+                rows.top_bits.multiply(quick, rows.weights + panel * size, sums, pitch)
 
     def _place_of_sums(
         self, code: CodeWriter, run: Block, first: Size, count: Size, scratch: Pointer
@@ -166,29 +194,24 @@ class Gemm(Product, TiledKernel):
         pitch = code.integer(where(is_whole, lift(pitch), width))
         return is_whole, Pointer(address, scratch.dtype), pitch
 
-    @property
-    def _ways(self) -> list[tuple[Arithmetic, Expr]]:
-        if self.shortcut is None:
-            return [(self.arithmetic, TRUE)]
-        return [(self.shortcut, self.takes_shortcut), (self.arithmetic, ~self.takes_shortcut)]
-
-    def _widen_rows(self, code: CodeWriter, table: Pointer, rows: Size) -> None:
-        """For bytes that meet a 16-bit instruction: a word's even bytes, and then its odd ones."""
+    def _prepare_bytes(
+        self, code: CodeWriter, table: Pointer, rows: Size
+    ) -> tuple[Expr, TopBits | None]:
+        """Whether this block of rows can take the shortcut, and what that will have left out."""
         if (self.left.element.dtype, self.arithmetic.dot.left) != ("uint8", "int16"):
-            return
-        steps = self.depth.extent // 4
-        copies = code.scratch("int64", self.tap.extent * self.row_block * steps)
-        with (
-            code.when(~self.takes_shortcut),
-            code.loop(self.tap.extent) as tap,
-            code.loop(rows) as i,
-        ):
-            entry = tap * self.row_block + i
-            words, copy = Pointer(code.integer(table[entry]), "uint32"), copies + entry * steps
-            for step in code.vectors(steps):
-                word = words[step].astype("int64")
-                code.store(copy[step], (word | word << 24) & _LOW_BYTES)
-            code.store(table[entry], lift(copy.address))
+            return FALSE, None
+        block = ByteRows(code, table, self.row_block, rows, self.tap.extent, self.depth.extent // 4)
+        if self.shortcut is None:
+            block.widen()
+            return FALSE, None
+        is_short, top_bits = code.variable(self.has_small_weights), block.declare_top_bits()
+        with code.when(~is_short):
+            code.assign(is_short, block.has_few_top_bits())
+            with code.when(is_short):
+                block.take_top_bits(top_bits)
+            with code.otherwise():
+                block.widen()
+        return is_short, top_bits
 
     def _next_block(self, code: CodeWriter, run: Block) -> list[Span]:
         """Small weights stay in the cache. Then it is the rows that are worth prefetching."""

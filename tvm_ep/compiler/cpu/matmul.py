@@ -14,7 +14,7 @@ from tvm_ep.compiler.cpu.target import Target, resolve_target
 from tvm_ep.compiler.ir.assumptions import simpler
 from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.dtypes import DTYPES, unsigned
-from tvm_ep.compiler.ir.expr import accumulator, reduce
+from tvm_ep.compiler.ir.expr import FALSE, accumulator, reduce
 from tvm_ep.compiler.ir.graph import Tensor, current
 from tvm_ep.compiler.ir.quantised import Quantised, known_value
 from tvm_ep.compiler.ir.sizes import Axis, Shape, axes_of, product, round_up, typical, unravel
@@ -114,10 +114,12 @@ def _add_with_bytes(gemm: Gemm, target: Target) -> Tensor:
         dots.for_integers(target, rows, weights)
         for weights in (DTYPES["int8"].values, _SMALL_WEIGHTS)
     )
-    if matrices.recipe and quick.cost_on(target) < exact.cost_on(target):
-        is_small = made_at_load("magnitude", (), "int32", matrices)[()] <= _SMALL_WEIGHTS[-1]
+    if quick.cost_on(target) < exact.cost_on(target):
+        is_small = FALSE
+        if matrices.recipe:
+            is_small = made_at_load("magnitude", (), "int32", matrices)[()] <= _SMALL_WEIGHTS[-1]
         gemm = dataclasses.replace(
-            gemm, shortcut=Arithmetic(quick, "int8"), takes_shortcut=is_small
+            gemm, shortcut=Arithmetic(quick, "int8"), has_small_weights=is_small
         )
     return _add_with(gemm, Arithmetic(exact, "int8"))
 

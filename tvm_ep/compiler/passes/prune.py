@@ -11,3 +11,6 @@ def prune(graph: Graph) -> None:
             kept.append(step)
             needed.update(step.reads)
     graph.steps = kept[::-1]
+    given = {graph.status, *graph.inputs, *(tensor for step in kept for tensor in step.writes)}
+    unwritten = [x for x in needed - given if x.size != 0 and not x.is_weight]
+    assert not unwritten, f"no step writes {unwritten}"

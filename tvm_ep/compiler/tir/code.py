@@ -128,7 +128,7 @@ class CodeWriter(Values):
             yield self.share(count)
             return
         count, pieces = (
-            self.index(count),
+            self.index(sizes.maximum(count, 0)),
             self.index(sharing.pieces_of_a_share(self.work, self.tasks)),
         )
         shares = sizes.minimum(self.tasks, (pieces - 1) * sharing.HELPED_SHARES + 1)

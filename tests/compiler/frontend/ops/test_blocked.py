@@ -102,6 +102,8 @@ def test_mat_mul_n_bits_in_float16_is_orts():
     [
         (ml_dtypes.int4, 32, False, "MatMul(x, w)"),
         (ml_dtypes.uint4, 16, True, "Gemm(x, w)"),
+        (ml_dtypes.int2, 0, False, "MatMul(x, w)"),
+        (ml_dtypes.uint2, 16, True, "MatMul(x, w)"),
         (np.int8, 32, True, "MatMul(x, w)"),
         (np.int8, 0, False, "MatMul(x, w)"),
         (ml_dtypes.int4, 0, True, "Gemm<transB=1>(x, w)"),
@@ -124,6 +126,7 @@ def test_a_dequantised_weight_stays_small(dtype, block, has_zeros, product):
         f"""g (float[n, {depth}] x) => (y) {{
             w = DequantizeLinear<axis={axis}, block_size={block}>({", ".join(stored)})
             y = {product} }}""",
+        opset=25,
         **{name: value.T.copy() if is_turned else value for name, value in stored.items()},
     )
     weights = (codes - zeros.repeat(block or 1, 0)) * scales.repeat(block or 1, 0)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.frontend.ops.test_elementwise import each
-from tests.compiler.fuzz.trial import TARGETS
+from tests.compiler.fuzz.trial import AVX2, TARGETS
 from tests.support import Weight, check, check_node, node_model, parse, random, tvm_session
 
 
@@ -79,3 +79,18 @@ def test_an_operator_of_orts_own(op_type, shapes, attributes):
 
 def test_a_product_with_no_columns_is_empty():
     check_node("MatMul", random(4, 2), random(5, 2, 0))
+
+
+def test_a_quantised_convolution_whose_operands_are_all_inputs():
+    x, w = random(1, 3, 7, 7, dtype="uint8", high=256), random(4, 3, 3, 3, dtype="int8")
+    operands = np.float32(0.1), np.uint8(9), w, abs(random(4)), np.zeros(4, "int8"), np.float32(2)
+    check_node("QLinearConv", x, *operands, np.uint8(99), random(4, dtype="int32"), pads=[1] * 4)
+
+
+@pytest.mark.parametrize("share", [0, 0.004, 0.007, 0.009, 0.5])
+def test_bytes_are_exact_however_many_have_their_top_bit(share):
+    x = random(2, 36, 9, 9, dtype="uint8", high=128)
+    x |= (random(*x.shape, high=1) < share).astype("uint8") << 7
+    w = np.where(random(20, 36, 3, 3) < 0, -128, 127).astype("int8")
+    options = {"options": {"target": AVX2}, "pads": [1] * 4}
+    check_node("ConvInteger", x, Weight(w), Weight(np.uint8(5)), **options)
