@@ -55,3 +55,19 @@ def test_top_k_of_a_long_row_keeps_the_first_of_equal_values(k, largest):
 def test_top_k_of_a_short_row_ranks_every_float(largest):
     x = np.float32([[0.0, -0.0, np.inf, -1e-40, -np.inf, 0.0, 3, -3, 1e-40, 3]])
     check_node("TopK", x, [10], largest=largest, outputs=2, exact=True)
+
+
+@pytest.mark.parametrize("shape", ["2, 333, 3", "2, n, 2"])
+def test_rows_of_a_few_elements_share_a_vector(shape):
+    columns = int(shape[-1])
+    nodes = ["Softmax<axis=1>(x)", "Add(x, bias)", "Mul(x, weight)"]
+    model = each(f"float[{shape}] x", nodes, bias=random(columns), weight=random(333, 1))
+    check(model, {"x": random(2, 333, columns)})
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+def test_a_product_of_very_few_columns(columns):
+    nodes = ["MatMul(a, b)", "MatMul(a, w)"]
+    model = each(f"float[2, m, 100] a, float[2, 100, {columns}] b", nodes, w=random(100, columns))
+    session = check(model, {"a": random(2, 9, 100), "b": random(2, 100, columns)})
+    assert not any(call.workload for call in session.report().calls)

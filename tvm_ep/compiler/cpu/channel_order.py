@@ -75,17 +75,15 @@ def _planar_steps(graph: Graph, target: Target) -> dict[Step, costs.AnyConvoluti
         ]
         layers.append(_Layer(step, own, tuple(ends)))
     neighbours: dict[Region, list[_Layer]] = defaultdict(list)
-    turning: dict[Region, float] = {}
     for layer in layers:
-        for region, cost in layer.ends:
+        for region, _ in layer.ends:
             neighbours[region] += [layer] * (layer not in neighbours[region][-1:])
-            turning[region] = min(cost, turning.get(region, cost))
     # What a region's inputs, outputs and other fixed tensors cost, if it is last or in planes.
     fixed = {region: [0.0, 0.0] for region in neighbours}
     for tensor, axis in _row_major_axes(graph):
         if (region := region_of((tensor, axis))) in fixed:
             is_last = all(size == 1 for size in tensor.shape[axis + 1 :])
-            fixed[region][is_last] += turning[region]
+            fixed[region][is_last] += costs.transposing(tensor)
 
     def improved(start: bool) -> tuple[float, dict[Region, bool]]:
         regions = dict.fromkeys(neighbours, start)

@@ -23,12 +23,12 @@ _TRANSFORMING = 16  # a point of a channel
 _INTERLEAVING = 10  # an output's phases
 _NARROWER = 0.6  # of the time in float32, with `matmul_precision`
 _MOST_TAPS = 512
-_LIKELY_SIDE, _LIKELY_LENGTH = 128, 512
+_LIKELY_SIDE = 128
 
 
-def _guess(size: Size, tensor: Tensor) -> int:
+def _guess(size: Size) -> int:
     """Of an image's side, from a guess at those of the partition's inputs."""
-    return max(typical(size, _LIKELY_LENGTH if tensor.rank == 3 else _LIKELY_SIDE), 1)
+    return max(typical(size, _LIKELY_SIDE), 1)
 
 
 def _batch(tensor: Tensor) -> int:
@@ -39,7 +39,7 @@ def transposing(tensor: Tensor) -> float:
     """Of turning an image from one order into the other."""
     if tensor.rank < 3:
         return 0
-    channels, *sides = (_guess(size, tensor) for size in tensor.shape[1:])
+    channels, *sides = (_guess(size) for size in tensor.shape[1:])
     pixels = math.prod(sides)
     return _TRANSPOSING * _batch(tensor) * max(channels, 4) * pixels * (min(channels, pixels) > 1)
 
@@ -64,7 +64,7 @@ def _group_size(conv: AnyConvolution) -> tuple[int, int]:
 
 def in_planes(conv: AnyConvolution, target: Target) -> float:
     filters, _ = _group_size(conv)
-    sides = [_guess(each.outputs, conv.image) for each in conv.windows]
+    sides = [_guess(each.outputs) for each in conv.windows]
     if isinstance(conv, Convolution):
         return _planar(conv, conv.windows, sides, filters, target)
     blocks = [-(-side // each.stride) for side, each in zip(sides, conv.windows, strict=True)]
@@ -106,7 +106,7 @@ def _planar(
 
 def with_channels_last(conv: AnyConvolution, target: Target) -> float:
     (filters, channels), w = _group_size(conv), conv.weights
-    sides = [_guess(each.outputs, conv.image) for each in conv.windows]
+    sides = [_guess(each.outputs) for each in conv.windows]
     pixels, taps = _batch(conv.image) * math.prod(sides), math.prod(w.static_shape[2:])
     lanes = target.lanes() // (2 if target.splits_vectors else 1)
     packing = 0 if w.recipe else _PACKING * math.prod(w.static_shape)

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Kernel
 from tvm_ep.compiler.cpu.columns import column_reductions, emit_by_rows
 from tvm_ep.compiler.cpu.transposing import axis_to_read_along, emit_transposed
-from tvm_ep.compiler.ir.axes import is_dense_along, merge_axes, split_axes
+from tvm_ep.compiler.ir.axes import (
+    NEARLY_DENSE,
+    is_dense_along,
+    is_nearly_dense_along,
+    merge_axes,
+    reads,
+    split_axes,
+)
 from tvm_ep.compiler.ir.expr import Expr, below, lift, reduce, reductions, where
 from tvm_ep.compiler.ir.loops import Check, Loops, Update
 from tvm_ep.compiler.ir.sizes import (
@@ -29,6 +37,8 @@ if TYPE_CHECKING:
 
 _COST_OF_A_PASS = 8  # of an element's trip through memory, in multiply-adds
 _FEW_ROWS = 8
+_MANY_ROWS = 64
+_TINY_ROW = 4
 _LONG_ROW = 1024
 _SHORT_REDUCTION = 8
 
@@ -56,7 +66,11 @@ class VectorLoops(Loops, Kernel):
         if down_columns := column_reductions(code, both[1], axes[-1]):
             emit_by_rows(code, *both, axes, down_columns)
             return
-        width = self._width(code, both[1], axes[-1])
+        if joined := _with_last_axes_joined(both, axes):
+            width = math.lcm(typical(axes[-1].extent), code.lanes)
+            both, axes = joined
+        else:
+            width = self._width(code, both[1], axes[-1])
         outer, last = (axes[:-1], axes[-1]) if width > 1 else (axes, Axis(1))
         # A reduction is computed once, outside the loops that it does not depend on.
         depths = [sum(axis in each.axes for axis in outer) for each in _outermost(both[1], axes)]
@@ -85,10 +99,32 @@ class VectorLoops(Loops, Kernel):
         inner = [each for each in reductions(value) if last in each.axes]
         if not inner:
             return code.width_for(value, last.extent)
+        long_axes = [a for r in inner for a in r.args[2:] if typical(a.extent) >= _SHORT_REDUCTION]
         if is_dense_along(tuple(inner), last):
-            return code.wide
-        long_axes = (a for r in inner for a in r.args[2:] if typical(a.extent) >= _SHORT_REDUCTION)
+            is_narrow = bounds(last.extent)[1] <= NEARLY_DENSE
+            is_nearly_dense = any(is_nearly_dense_along(tuple(inner), axis) for axis in long_axes)
+            return 1 if is_narrow and is_nearly_dense else code.wide
         return 1 if any(is_dense_along(tuple(inner), axis) for axis in long_axes) else code.lanes
+
+
+def _with_last_axes_joined(
+    both: tuple[Expr, Expr], axes: list[Axis]
+) -> tuple[tuple[Expr, Expr], list[Axis]] | None:
+    """So that a vector holds several short rows, such as a pixel's colours. Reads are shuffled."""
+    if (
+        len(axes) < 2
+        or not isinstance(length := axes[-1].extent, int)
+        or not 1 < length <= _TINY_ROW
+    ):
+        return None
+    *outer, row, column = axes
+    is_plain = not any(getattr(term, "op", "") in ("reduce", "guarded") for term in walk(both))
+    is_regular = not any(reads(read.args) for read in reads(both))
+    is_dense = (stride(both[0].args[1], row), stride(both[0].args[1], column)) == (length, 1)
+    if not (is_plain and is_regular and is_dense and bounds(row.extent)[1] >= _MANY_ROWS):
+        return None
+    flat = Axis(row.extent * length)
+    return substitute(both, {row: flat // length, column: flat % length}), [*outer, flat]
 
 
 def _outermost(value: Expr, axes: list[Axis]) -> list[Expr]:

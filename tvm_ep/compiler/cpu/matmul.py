@@ -17,18 +17,32 @@ from tvm_ep.compiler.ir.dtypes import DTYPES, unsigned
 from tvm_ep.compiler.ir.expr import FALSE, accumulator, reduce
 from tvm_ep.compiler.ir.graph import Tensor, current
 from tvm_ep.compiler.ir.quantised import Quantised, known_value
-from tvm_ep.compiler.ir.sizes import Axis, Shape, axes_of, product, round_up, typical, unravel
+from tvm_ep.compiler.ir.sizes import (
+    Axis,
+    Shape,
+    Size,
+    axes_of,
+    bounds,
+    product,
+    round_up,
+    typical,
+    unravel,
+)
 from tvm_ep.compiler.ir.tensors import (
     at_load,
     broadcast_reader,
     compute,
     constant,
+    in_row_major,
     made_at_load,
+    move_axis,
     pad_end,
     replaced,
 )
 
 _FEW_ROWS = (1, 2)
+_FEW_COLUMNS = 3
+_DEPTH_OF_A_DOT = 32  # below it, adding up a vector's lanes costs more than the idle ones
 _SMALL_WEIGHTS = range(-64, 65)  # two products of which fit 16 bits
 _EVEN_BLOCKS = (256, 192, 128, 96, 64, 48, 32, 16)  # for a scale that the whole depth shares
 
@@ -41,6 +55,8 @@ def multiply(a: Tensor, b: Tensor, shape: Shape) -> Tensor:
     """Of two stacks of matrices that broadcast. Bytes, in fours, give int32."""
     a = at_load(a)
     gemm = _as_gemm(a, b, shape)
+    if a.dtype == b.dtype == "float32" and _is_narrow(gemm):
+        return _by_dot_products(a, b, shape, gemm.depth.extent)
     is_short = gemm.row.extent in _FEW_ROWS or gemm.depth.extent == 1
     if b.recipe or b.dtype == "int8" or not is_short:
         return add_product(gemm)
@@ -49,6 +65,23 @@ def multiply(a: Tensor, b: Tensor, shape: Shape) -> Tensor:
         shape,
         lambda *i: reduce(
             "add", [gemm.depth.extent], lambda k: left((*i[:-1], k)) * right((*i[:-2], k, i[-1]))
+        ),
+    )
+
+
+def _is_narrow(gemm: Gemm) -> bool:
+    """Whether so few columns would leave most of a tile's lanes idle."""
+    columns = bounds(gemm.column.extent)[1]
+    return columns <= _FEW_COLUMNS and bounds(gemm.depth.extent)[1] >= columns * _DEPTH_OF_A_DOT
+
+
+def _by_dot_products(a: Tensor, b: Tensor, shape: Shape, depth: Size) -> Tensor:
+    columns = in_row_major(move_axis(b, -1, -2))
+    left, right = (broadcast_reader(x, (*shape[:-2], *x.shape[-2:])) for x in (a, columns))
+    return compute(
+        shape,
+        lambda *i: reduce(
+            "add", [depth], lambda k: left((*i[:-1], k)) * right((*i[:-2], i[-1], k))
         ),
     )
 

@@ -17,7 +17,7 @@ from tvm_ep.compiler.ir.top_k import TopK
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
-LARGEST_K = 512
+LARGEST_K = 128
 """Insertion takes time in proportion to k, where a heap takes its logarithm."""
 
 _COST_OF_A_CANDIDATE = 16  # in multiply-adds

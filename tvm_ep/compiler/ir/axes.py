@@ -11,6 +11,9 @@ T = TypeVar("T")
 
 _SHORTEST_RUN = 8
 
+NEARLY_DENSE = 4
+"""The longest stride at which a vector is still read as a few whole ones."""
+
 
 def reads(value: Any) -> list[Expr]:
     return [term for term in walk(value) if isinstance(term, Expr) and term.op == "read"]
@@ -19,6 +22,10 @@ def reads(value: Any) -> list[Expr]:
 def is_dense_along(value: Any, axis: Axis) -> bool:
     """Whether some read moves through memory one element at a time."""
     return any(stride(read.args[1], axis) == 1 for read in reads(value))
+
+
+def is_nearly_dense_along(value: Any, axis: Axis) -> bool:
+    return any(stride(read.args[1], axis) in range(1, NEARLY_DENSE + 1) for read in reads(value))
 
 
 def by_falling_stride(value: Any, axes: Sequence[Axis]) -> list[Axis]:

@@ -11,7 +11,7 @@ import xxhash
 from tvm import tirx
 
 from tvm_ep.compiler.ir import sizes
-from tvm_ep.compiler.ir.axes import by_falling_stride, is_dense_along, merge_axes, split_axes
+from tvm_ep.compiler.ir.axes import by_falling_stride, is_nearly_dense_along, merge_axes, split_axes
 from tvm_ep.compiler.ir.expr import (
     FALSE,
     TRUE,
@@ -343,7 +343,7 @@ class CodeWriter(Values):
         body, axes = split_axes(body, axes)
         body, axes = merge_axes(body, by_falling_stride(body, axes))
         outer_lane, last = lane_of(value), axes[-1]
-        along = outer_lane is None and is_dense_along(body, last)
+        along = outer_lane is None and is_nearly_dense_along(body, last)
         lane = self.lane(last.extent, self.wide) if along else 0
         width = width_of(outer_lane, lane)
         total = self.function.keep(self.value(identity_of(kind, value.dtype), width))
