@@ -111,9 +111,9 @@ def decide(
 
 def warn_about_exclusions(graph: onnx.GraphProto, exclude: Sequence[str]) -> None:
     """An operator that this model happens to lack is no mistake: options may serve many models."""
-    present = {word for node in all_nodes(graph.node) for word in (node.name, node.op_type)}
+    in_model = {word for node in all_nodes(graph.node) for word in (node.name, node.op_type)}
     for word in exclude:
-        if word not in present and not onnx.defs.has(word):
+        if word not in in_model and not onnx.defs.has(word):
             logger.warning("exclude_ops has %r, which is no operator and no node's name", word)
 
 

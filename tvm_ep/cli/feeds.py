@@ -166,8 +166,8 @@ def _named_sizes(declared: Input, shape: Shape) -> dict[str, int]:
     fits = all(want == got for want, got in pairs if isinstance(want, int))
     if len(shape) != len(declared.shape) or not fits:
         got = " x ".join(map(str, shape)) or "a scalar"
-        wanted = declared.describe_shape()
-        raise InvalidInputError(f"the input '{declared.name}' is {got}, but must be {wanted}")
+        expected = declared.describe_shape()
+        raise InvalidInputError(f"the input '{declared.name}' is {got}, but must be {expected}")
     return {want: got for want, got in pairs if isinstance(want, str)}
 
 

@@ -10,8 +10,8 @@ from tvm_ep.compiler.cpu.backend import CpuBackend
 from tvm_ep.compiler.dump import dump
 from tvm_ep.compiler.frontend.lowering import lower_partition
 from tvm_ep.compiler.ir.graph import Graph
-from tvm_ep.compiler.passes.attention import fuse_attention, share_key_heads
 from tvm_ep.compiler.passes.epilogues import fuse_epilogues
+from tvm_ep.compiler.passes.fusions import fuse
 from tvm_ep.compiler.passes.in_place import scatter_into_outputs, update_in_place
 from tvm_ep.compiler.passes.inline import inline
 from tvm_ep.compiler.passes.layout import lay_out
@@ -37,8 +37,7 @@ def passes_for(backend: Backend) -> tuple[Callable[[Graph], None], ...]:
         prune,
         scatter_into_outputs,
         fuse_epilogues,
-        fuse_attention,
-        share_key_heads,
+        fuse,
         backend.schedule,
         prune,  # weights are now packed at load
         lay_out,

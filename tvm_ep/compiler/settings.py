@@ -18,6 +18,7 @@ class Settings:
     knobs: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # by workload
     profile: bool = False
     matmul_precision: str = PRECISIONS[0]
+    rounds_before_blocked_weights: bool = True  # where ORT would make a MatMulNBits at level 4
 
     def key_of(self, workload: str) -> str:
         """In `knobs`, and in a tuning log."""

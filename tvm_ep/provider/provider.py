@@ -61,6 +61,7 @@ class Provider:
             knobs,
             options.profile,
             options.matmul_precision,
+            config.text("session.qdq_matmulnbits_accuracy_level") in ("", "4"),
         )
         self._config = config
         self._greedy = config.flag("session.disable_cpu_ep_fallback")

@@ -12,7 +12,7 @@ from tvm_ep.runtime.lock import forks_held_off
 from tvm_ep.runtime.program import Entry, Program
 
 if TYPE_CHECKING:
-    from tvm_ep.runtime.machine import Machine
+    from tvm_ep.runtime.machine import VirtualMachine
 
 _PROBLEM_BYTES = 1024  # as in native/stored.h
 
@@ -51,8 +51,8 @@ class Library:
 
                 self.machine_caller = machine.caller()
 
-    def new_machine(self, entry: Entry) -> "Machine":
-        from tvm_ep.runtime.machine import Machine
+    def new_machine(self, entry: Entry) -> "VirtualMachine":
+        from tvm_ep.runtime.machine import VirtualMachine
 
         addresses = {name: self.image[0] + offset for name, offset in self.program.exports}
-        return Machine(self.program.bytecode, addresses, f"{entry.symbol}_main")
+        return VirtualMachine(self.program.bytecode, addresses, f"{entry.symbol}_main")

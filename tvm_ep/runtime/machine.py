@@ -15,7 +15,7 @@ _CPU_DEVICE, _POOLED_ALLOCATOR = 1, 2  # in the VM's numbering
 _registering = ProcessLock()
 
 
-class Machine:
+class VirtualMachine:
     """For one run at a time, since a VM is not thread-safe."""
 
     def __init__(self, bytecode: bytes, addresses: Mapping[str, int], function: str) -> None:

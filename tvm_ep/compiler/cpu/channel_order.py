@@ -27,7 +27,7 @@ Region = tuple[Tensor, int]
 
 
 @dataclass(frozen=True, eq=False)
-class _Layer:
+class _CostedConvolution:
     step: Step
     costs: tuple[float, float]  # with the channels last, and in planes
     ends: tuple[tuple[Region, float], ...]  # its input and its result, and what turning each costs
@@ -73,8 +73,8 @@ def _planar_steps(graph: Graph, target: Target) -> dict[Step, costs.AnyConvoluti
         ends = [
             (region_of((t, _CHANNELS)), costs.transposing(t)) for t in (conv.image, conv.result)
         ]
-        layers.append(_Layer(step, own, tuple(ends)))
-    neighbours: dict[Region, list[_Layer]] = defaultdict(list)
+        layers.append(_CostedConvolution(step, own, tuple(ends)))
+    neighbours: dict[Region, list[_CostedConvolution]] = defaultdict(list)
     for layer in layers:
         for region, _ in layer.ends:
             neighbours[region] += [layer] * (layer not in neighbours[region][-1:])

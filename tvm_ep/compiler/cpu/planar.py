@@ -88,7 +88,7 @@ def register_tile(machine: Machine, filters: int) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class _Block:
+class _OutputBlock:
     """The most outputs that are computed at once, and how their inputs are staged."""
 
     lines: Size
@@ -138,7 +138,7 @@ class Planar(Kernel):
         """The images that a filter sums over."""
         return int(bounds(self.channel.extent * self.slab_tap.extent)[1])
 
-    def _block(self, code: CodeWriter, height: int, vectors: int) -> _Block:
+    def _block(self, code: CodeWriter, height: int, vectors: int) -> _OutputBlock:
         down, across = Taps.of(self.line_window), Taps.of(self.window)
         planes, tile = self._layers * len(down.starts) * len(across.starts), vectors * code.lanes
         # Staged inputs must stay in the second-level cache, if many tiles will read them.
@@ -159,7 +159,7 @@ class Planar(Kernel):
         plane = int(flat + down.halo * longest + across.halo)
         # An odd number of vectors, so that the planes do not fall into one set of the cache.
         odd = [(math.ceil(size / code.lanes) + 1 | 1) * code.lanes for size in (plane, flat)]
-        return _Block(code.index(lines), code.index(columns), code.index(pitch), *odd)
+        return _OutputBlock(code.index(lines), code.index(columns), code.index(pitch), *odd)
 
     def emit(self, code: CodeWriter) -> None:
         filters = int(bounds(self.filter.extent)[1])
@@ -219,7 +219,7 @@ class Planar(Kernel):
         self,
         code: CodeWriter,
         staged: Pointer,
-        block: _Block,
+        block: _OutputBlock,
         at: dict[Axis, Size],
         lines: tuple[Size, Size],
         columns: tuple[Size, Size],

@@ -4,10 +4,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import tvm_ep
 from tests.compiler.fuzz.trial import AVX2, SSE2
+from tests.provider.models import session_options
 from tests.support import (
     Weight,
     assert_close,
+    assert_on_tvm,
     check,
     check_node,
     node_model,
@@ -175,3 +178,13 @@ def test_gather_block_quantized_reads_int4_along_any_axis():
     )
     axes = {"gather_axis": 1, "quantize_axis": 0}
     check_node("GatherBlockQuantized", *operands, block_size=16, **axes, **ORT)
+
+
+def test_orts_accuracy_level_for_dequantised_weights_is_obeyed():
+    codes, scales, x = random(64, 8, dtype="int8"), random(2, 8), random(3, 64)
+    text = """g (float[n, 64] x) => (y) {
+        w = DequantizeLinear<axis=0, block_size=32>(q, s)  y = MatMul(x, w) }"""
+    options = session_options({"session.qdq_matmulnbits_accuracy_level": 1})
+    session = tvm_ep.InferenceSession(parse(text, q=codes, s=scales).SerializeToString(), options)
+    assert_close(session.run(None, {"x": x})[0], x @ (codes * scales.repeat(32, 0)), tolerance=1e-5)
+    assert_on_tvm(session)

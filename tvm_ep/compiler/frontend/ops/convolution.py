@@ -79,8 +79,8 @@ def conv_transpose(
         full = (size - 1) * stride + (taps - 1) * dilation + 1 + extra
         padding: tuple[Size, Size] = pads[axis], pads[rank + axis]
         if output_shape or auto_pad.startswith("SAME"):
-            wanted = output_shape[axis - rank] if output_shape else size * stride
-            padding = split_padding(maximum(full - wanted, 0), auto_pad)
+            asked_size = output_shape[axis - rank] if output_shape else size * stride
+            padding = split_padding(maximum(full - asked_size, 0), auto_pad)
         outputs = output_shape[axis - rank] if output_shape else full - padding[0] - padding[1]
         sizes().require(outputs, 1, "the output would be empty")
         windows.append(Window(taps, stride, dilation, *padding, outputs))

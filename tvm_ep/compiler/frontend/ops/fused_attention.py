@@ -170,20 +170,22 @@ def _self_attention(
     queries, keys, values = (split_heads(x, num_heads) for x in split_qkv(packed, widths))
     if mask and mask.rank == 1:
         check(mask, lambda position: position < 0, "mask_index holds {value}, which is negative")
-    present = []
+    new_cache = []
     if widths[1] == widths[2]:
-        present = [concat(*(reshape(x, (1, *x.shape)) for x in (keys, values)), axis=0)]
+        new_cache = [concat(*(reshape(x, (1, *x.shape)) for x in (keys, values)), axis=0)]
     if past:
-        expect(past.rank == 5 and bool(present), "the past does not fit K and V")
-        present = [concat(past, present[0], axis=3)]
-        keys, values = (reshape(crop(present[0], 0, i, 1), present[0].shape[1:]) for i in (0, 1))
+        expect(past.rank == 5 and bool(new_cache), "the past does not fit K and V")
+        new_cache = [concat(past, new_cache[0], axis=3)]
+        keys, values = (
+            reshape(crop(new_cache[0], 0, i, 1), new_cache[0].shape[1:]) for i in (0, 1)
+        )
     y = _masked_attention(
         *(queries, keys, values, mask, bias, past.shape[3] if past else 0),
         scale=scale,
         unidirectional=unidirectional,
         mask_filter_value=mask_filter_value,
     )
-    return [y, *present]
+    return [y, *new_cache]
 
 
 def _biased(projected: Tensor, bias: Tensor) -> Tensor:

@@ -71,7 +71,7 @@ Labelled = tuple[Tensor, str]
 @lowers("Einsum", dtypes=_MULTIPLIED)
 def einsum(*operands: Tensor, equation: str) -> Tensor:
     """Contracts from left to right, each pair as one batched product."""
-    terms, wanted = _parse(equation, operands)
+    terms, result_labels = _parse(equation, operands)
     extents: dict[str, Size] = {}
     for x, labels in zip(operands, terms, strict=True):
         for label, size in zip(labels, x.shape, strict=True):
@@ -80,12 +80,12 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
         _distinct(x, labels, extents) for x, labels in zip(operands, terms, strict=True)
     )
     for number, other in enumerate(others):
-        needed = wanted + "".join(labels for _, labels in others[number + 1 :])
+        needed = result_labels + "".join(labels for _, labels in others[number + 1 :])
         result = _contract(
             _summed(result, needed + other[1]), _summed(other, needed + result[1]), needed
         )
-    x, labels = _summed(result, wanted)
-    return transpose(x, [labels.index(label) for label in wanted])
+    x, labels = _summed(result, result_labels)
+    return transpose(x, [labels.index(label) for label in result_labels])
 
 
 def _parse(equation: str, operands: tuple[Tensor, ...]) -> tuple[list[str], str]:

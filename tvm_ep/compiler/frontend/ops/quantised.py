@@ -9,7 +9,7 @@ from tvm_ep.compiler.frontend.ops.registry import lowers
 from tvm_ep.compiler.frontend.signature import NARROW, dtype_of
 from tvm_ep.compiler.ir.dtypes import DTYPES
 from tvm_ep.compiler.ir.expr import Expr, const, larger, nearest_code, smaller, where
-from tvm_ep.compiler.ir.graph import Tensor, sizes
+from tvm_ep.compiler.ir.graph import Tensor, current, sizes
 from tvm_ep.compiler.ir.products import Exact, convolve, matmul
 from tvm_ep.compiler.ir.quantised import (
     Quantised,
@@ -155,6 +155,7 @@ def dequantize_linear(
     block_axis = axis_of(axis, x.rank) if block_size else 0
     # ORT makes such a matrix, and the product by it, a MatMulNBits at accuracy_level 4.
     rounds_rows = (x.rank, block_axis, block_size.bit_count()) == (2, 0, 1)
+    rounds_rows &= current().settings.rounds_before_blocked_weights
     y = dequantise(
         Quantised.of(
             *(codes, along(scale, x, axis, block_size), offset),

@@ -16,7 +16,12 @@ from tvm_ep.compiler.passes.uses import MOST_DIVISIONS, Uses, count_divisions, j
 _MOST_MEMBERS = 128  # query heads for one key head
 
 
-def fuse_attention(graph: Graph) -> None:
+def fuse(graph: Graph) -> None:
+    _join_products(graph)
+    _share_key_heads(graph)
+
+
+def _join_products(graph: Graph) -> None:
     """A product, a softmax and a product in a row, whatever their epilogues scale and mask."""
     uses = Uses(graph)
     replaced: dict[Step, Step | None] = {}
@@ -73,7 +78,7 @@ def _same_element(a: Expr, b: Expr) -> bool:
     return ravel(a.args[1:], tensor.shape) == ravel(b.args[1:], tensor.shape)
 
 
-def share_key_heads(graph: Graph) -> None:
+def _share_key_heads(graph: Graph) -> None:
     """Heads with the same keys and values become one with more queries, which reads them once."""
     uses = Uses(graph)
     for step in graph.rebuilding():
