@@ -6,9 +6,7 @@
 #include "plugin.h"
 
 enum { PAGE = 4096, HUGE_PAGE = 2 << 20 };
-enum {
-  ALWAYS_KEPT = 8 << 20
-}; /* bytes; malloc too keeps some, or small runs would fault pages in */
+enum { ALWAYS_KEPT = 8 << 20 }; /* bytes, as malloc keeps some: faulting pages in is slow */
 
 static Arena *take_idle(ArenaPool *pool) {
   for (Arena *arena = *pool; arena; arena = arena->next)

@@ -151,8 +151,7 @@ static OrtStatus *call_main(Run *run) {
   return failed ? failure(ORT_FAIL, "a kernel could not be launched") : NULL;
 }
 
-/* An output that kernels may not write in ORT's memory is staged behind the arena's planned part.
- */
+/* An output that kernels may not write in ORT's memory is staged behind the planned arena. */
 static OrtStatus *execute(Run *run) {
   const Entry *entry = run->variant->entry;
   Runner *runner = run->runner;

@@ -146,8 +146,7 @@ static OrtStatus *read_context(Provider *provider, const OrtNode *node, Context 
   return status;
 }
 
-/* ORT numbers a fused node's inputs and outputs in an order of its own, and drops unread outputs.
- */
+/* ORT numbers a fused node's inputs and outputs in its own order, and drops unread outputs. */
 static OrtStatus *find_indexes(const List *ours, size_t count, const OrtNode *fused,
                                enum ListKind kind, int64_t *indexes) {
   List theirs;
