@@ -97,6 +97,18 @@ def test_a_large_table_is_checked_and_then_takes_no_memory(open_alone, tmp_path)
     np.testing.assert_array_equal(session.run(None, {"ids": ids})[0], table[ids])
 
 
+def test_state_that_is_bound_as_input_and_output_is_updated_in_place(open_alone, tmp_path):
+    model = parse("g (float[n] state, float[n] step) => (float[n] new) { new = Add(state, step) }")
+    session, state, step = open_alone(export(model, tmp_path / "m.onnx")), random(999), random(999)
+    expected, binding = state + step + step, session.io_binding()
+    binding.bind_cpu_input("step", step)
+    for bind, name in ((binding.bind_input, "state"), (binding.bind_output, "new")):
+        bind(name, "cpu", 0, state.dtype, state.shape, state.ctypes.data)
+    for _ in range(2):
+        session.run_with_iobinding(binding)
+    assert_close(state, expected)
+
+
 def test_a_size_of_one_and_an_empty_past_need_no_compile(open_alone, tmp_path):
     model = parse(
         """g (float[b, s, 8] x, float[b, p, 8] past) => (float[] y, float[] z) {
