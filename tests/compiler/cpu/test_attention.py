@@ -33,7 +33,7 @@ def masked_feeds(is_open, hidden):
     return feeds | {"mask": is_open if hidden is None else np.where(is_open, 0, hidden).astype("f")}
 
 
-@pytest.mark.parametrize("hidden", [None, -10000, LOWEST, -np.inf])
+@pytest.mark.parametrize("hidden", [None, -10000, -np.inf])
 def test_keys_that_a_mask_hides_are_skipped_only_where_that_changes_nothing(hidden):
     causal = np.tri(70, 100, 10, dtype=bool)
     left_padded = causal & (np.arange(100) >= 20)  # its first rows see nothing

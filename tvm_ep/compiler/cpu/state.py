@@ -15,7 +15,7 @@ from tvm_ep.compiler.ir.term import substitute
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
-_COST_OF_A_COPY = 8  # in multiply-adds
+_COST_OF_A_COPY = 24  # in multiply-adds: a state has left the cache since the last run
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,9 @@ class CopyUnlessInPlace(CarryOver, VectorLoops):
     @property
     def work(self) -> Size:
         """A state that keeps its size is likely in place, and then not worth waking a thread."""
-        growth: Size = self.store.args[0].size - self.original.args[0].size
-        return super().work * minimum(maximum(growth, 0), 1)
+        size: Size = self.store.args[0].size
+        grows = minimum(maximum(size - self.original.args[0].size, 0), 1)
+        return size * grows * _COST_OF_A_COPY
 
     def emit(self, code: CodeWriter) -> None:
         gap = address_of(self.store) - address_of(self.original)

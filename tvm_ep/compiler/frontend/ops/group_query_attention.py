@@ -68,18 +68,16 @@ def group_query_attention(
         expect(local_window_size > 0 and causal == 1, "a sliding cache needs a causal window")
         sizes().require(room, local_window_size, "the cache is smaller than local_window_size")
     else:
-        sizes().require(
-            room + length, total, "total_sequence_length exceeds the past and the input"
-        )
-    if do_rotary:
-        expect(bool(cos and sin and cos.rank == 2), "do_rotary needs cos_cache and sin_cache")
-        assert cos
-        sizes().require(cos.shape[0], total, "cos_cache is shorter than total_sequence_length")
-        longest = minimum(longest, cos.shape[0])
-    if bias:
-        read_bias = bias_reader(bias, queries)
-        sizes().require(bias.shape[3], total, "attention_bias is too short")
-        longest = minimum(longest, bias.shape[3])
+        sizes().require(room + length, total, "total_sequence_length exceeds the past and input")
+    read_bias = bias and bias_reader(bias, queries)
+    expect(not do_rotary or bool(cos and sin), "do_rotary needs cos_cache and sin_cache")
+    for name, table, axis in (
+        ("cos_cache", cos if do_rotary else None, 0),
+        ("attention_bias", bias, 3),
+    ):
+        if table:
+            sizes().require(table.shape[axis], total, f"{name} is shorter than the sequence")
+            longest = minimum(longest, table.shape[axis])
     has_past = minimum(total - length, 1)  # a first prompt ignores whatever the cache holds
     valid = _valid_lengths(seqlens_k, batch, maximum(has_past * length, 1), longest)
 
@@ -92,13 +90,13 @@ def group_query_attention(
     cache: WholeCache | SlidingCache = WholeCache(capacity, past)
     if sliding_window_cache:
         cache = SlidingCache(room, past, valid, local_window_size)
-    all_keys, keys = _appended(cache, past_keys, cast(keys, q.dtype))
-    all_values, values = _appended(cache, past_values, cast(values, q.dtype))
+    every_key, keys = _appended(cache, past_keys, cast(keys, q.dtype))
+    every_value, values = _appended(cache, past_values, cast(values, q.dtype))
 
     def score(product: Expr, index: Shape) -> Expr:
         capped = soft_capped(product * (scale or usual_scale(queries)), softcap)
         position = cache.first_position(index[0]) + index[3]
-        return capped + read_bias(replaced(index, 3, position)) if bias else capped
+        return capped + read_bias(replaced(index, 3, position)) if read_bias else capped
 
     has_sink = bool(sinks) or smooth_softmax == 1
 
@@ -117,12 +115,10 @@ def group_query_attention(
         expect_shape(sinks, (num_heads,), "head_sink")
     seen = minimum(total, local_window_size + length) if local_window_size >= 0 else total
     any_sink = sink if has_sink else None
-    y = join_heads(
-        attend(
-            queries, all_keys, all_values, score, visible=visible, sink=any_sink, usual_keys=seen
-        )
+    y = attend(
+        queries, every_key, every_value, score, visible=visible, sink=any_sink, usual_keys=seen
     )
-    return [as_half(y) if q.dtype == "float16" else y, keys, values]
+    return [as_half(join_heads(y)) if q.dtype == "float16" else join_heads(y), keys, values]
 
 
 def _by_head(
@@ -166,6 +162,7 @@ def _valid_lengths(
 def _angle_rows(
     given: Tensor | None, cos: Tensor, shape: Shape, past: Callable[[Size], Size], has_past: Size
 ) -> RowOfAngles:
+    expect(cos.rank == 2, "cos_cache is not a matrix")
     if given is None:
         return lambda sequence, position: (past(sequence) + position,)
     expect(given.rank == 2, "position_ids is not a matrix")

@@ -84,28 +84,18 @@ def _share_key_heads(graph: Graph) -> None:
     for step in graph.rebuilding():
         attention = step.computation
         if isinstance(attention, Attention) and (members := _members(attention, uses)) > 1:
-            head = Axis(attention.head.extent // members)
-            query = Axis(attention.query.extent * members)
-            first = {attention.head: head * members}
-            keys, values = substitute((attention.keys, attention.values), first)
-            graph.add(
-                dataclasses.replace(
-                    _regrouped(attention, head, query, members),
-                    head=head,
-                    query=query,
-                    keys=keys,
-                    values=values,
-                )
-            )
+            graph.add(_regrouped(attention, members))
         else:
             graph.steps.append(step)
 
 
-def _regrouped(attention: Attention, head: Axis, query: Axis, members: int) -> Attention:
-    """Through an axis for the member, whose range lets the divisions of the old head cancel."""
-    member = Axis(members)
+def _regrouped(attention: Attention, members: int) -> Attention:
+    head, query = Axis(attention.head.extent // members), Axis(attention.query.extent * members)
+    keys, values = substitute((attention.keys, attention.values), {attention.head: head * members})
+    member = Axis(members)  # whose range lets the divisions of the old head cancel
     apart = substitute(attention, {attention.head: head * members + member})
-    return substitute(apart, {member: query % members, attention.query: query // members})
+    moved = substitute(apart, {member: query % members, attention.query: query // members})
+    return dataclasses.replace(moved, head=head, query=query, keys=keys, values=values)
 
 
 def _members(attention: Attention, uses: Uses) -> int:
@@ -113,9 +103,9 @@ def _members(attention: Attention, uses: Uses) -> int:
 
     def resolve(term: Term, visit: Callable[[Any], Any]) -> Expr | None:
         writers = uses.writers[term.args[0]] if isinstance(term, Expr) and term.op == "load" else []
-        if not (
-            writers and uses.is_definition(writers[0]) and writers[0].computation.value.op == "load"
-        ):
+        if not (writers and uses.is_definition(writers[0])):
+            return None
+        if writers[0].computation.value.op != "load":
             return None
         source = value_at(writers[0], term.args[1:])
         return visit(source) if count_divisions(source) <= MOST_DIVISIONS else None
