@@ -38,7 +38,8 @@ def axis_to_read_along(value: Expr, axes: Sequence[Axis]) -> Axis | None:
     moving = tuple(read for read in reads(value) if last in read.axes)
     if bounds(last.extent)[1] < _NARROWEST:
         return None
-    if any(stride(read.args[1], last) == 1 and len(read.axes) > 1 for read in moving):
+    most_axes = max((len(read.axes) for read in moving), default=0)
+    if any(stride(r.args[1], last) == 1 and len(r.axes) == most_axes > 1 for r in moving):
         return None
     if len(moving) == 1 and is_dense_along(moving, last):
         return None
