@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+import tvm_ep
 from tests.compiler.fuzz.trial import AVX2, SSE2
+from tests.provider.models import session_options
 from tests.support import Weight, cpu_session, node_model, parse, random, tvm_session
 from tvm_ep.runtime import tuning_log
 
@@ -102,3 +104,14 @@ def test_a_tuning_record_can_only_widen(precision, knobs, monkeypatch):
     (model, w), x = product(128), random(3, 128)
     (y,) = tvm_session(model, matmul_precision=precision).run(None, {"x": x})
     assert error(y, x @ w) < 1e-5
+
+
+@pytest.mark.parametrize("trust", [True, False])
+def test_a_context_model_keeps_its_precision_and_the_cache_keeps_them_apart(trust, tmp_path):
+    (model, _), feeds, path = product(128), {"x": random(3, 128)}, tmp_path / "m_ctx.onnx"
+    options = session_options({"ep.context_enable": 1, "ep.context_file_path": path})
+    high = {"matmul_precision": "High"}
+    tvm_ep.InferenceSession(model.SerializeToString(), options, provider_options=high)
+    (stored,) = tvm_session(path, trust_context=trust).run(None, feeds)
+    np.testing.assert_array_equal(stored, tvm_session(model, **high).run(None, feeds)[0])
+    assert (stored != tvm_session(model).run(None, feeds)[0]).any()

@@ -114,3 +114,10 @@ def test_a_dynamically_quantised_lstm(dtype, batch, tolerance):
     )
     attributes = {"hidden_size": 20, "direction": "bidirectional", "domain": "com.microsoft"}
     check_node("DynamicQuantizeLSTM", *operands, outputs=3, tolerance=tolerance, **attributes)
+
+
+def test_the_operators_with_the_channels_last():
+    w = Weight(random(8, 4, 3, 3, dtype="int8", low=-64, high=64)), *scaled(0.002, 128, "int8")
+    operands = codes(2, 7, 9, 4), *scaled(0.02, 120), *w, *scaled(0.031, 101)
+    assert_like_orts("QLinearConv", *operands, channels_last=1, pads=[1] * 4)
+    assert_like_orts("NhwcMaxPool", codes(2, 7, 9, 4), kernel_shape=[3, 2], strides=[2, 1])

@@ -7,11 +7,12 @@ from tvm_ep.compiler.frontend.ops.linear import mat_mul, without_added_axes
 from tvm_ep.compiler.frontend.ops.movement import concat
 from tvm_ep.compiler.frontend.ops.normalisation import softmax
 from tvm_ep.compiler.frontend.ops.operands import expect, expect_shape
-from tvm_ep.compiler.frontend.ops.pooling import average_pool, global_average_pool
+from tvm_ep.compiler.frontend.ops.pooling import average_pool, global_average_pool, max_pool
 from tvm_ep.compiler.frontend.ops.quantised import (
     BYTES,
     coded,
     dynamic_quantize_linear,
+    quantised_conv,
     real,
     real_bias,
     real_matrices,
@@ -83,6 +84,18 @@ def q_global_average_pool(*operands: Any, channels_last: int = 0) -> Tensor:
 @lowers("com.microsoft.QLinearAveragePool", dtypes=BYTES)
 def q_average_pool(*operands: Any, channels_last: int = 0, **attributes: Any) -> Tensor:
     return _pooled(average_pool, operands, channels_last, opset=_AS_IN_OPSET, **attributes)
+
+
+@lowers("com.microsoft.QLinearConv", dtypes=BYTES)
+def q_conv(x: Tensor, *operands: Tensor, channels_last: int = 0, **attributes: Any) -> Tensor:
+    """As in a model that ORT has saved after optimising it."""
+    y = quantised_conv(move_axis(x, -1, 1) if channels_last else x, *operands, **attributes)
+    return move_axis(y, 1, -1) if channels_last else y
+
+
+@lowers("com.microsoft.NhwcMaxPool", dtypes=BYTES)
+def max_pool_with_channels_last(x: Tensor, **attributes: Any) -> Tensor:
+    return move_axis(max_pool(move_axis(x, -1, 1), **attributes)[0], 1, -1)
 
 
 @lowers("com.microsoft.QGemm", dtypes=BYTES)
