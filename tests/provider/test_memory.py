@@ -36,19 +36,33 @@ def saved(model, folder, external):
     return path
 
 
-def held_and_peak(path, feeds):
+def held_and_peak(path, feeds, **options):
     check(path, feeds, tolerance=1e-3)  # compiles
     before = resident()
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    session = tvm_session(path)
+    session = tvm_session(path, **options)
     session.run(None, feeds)
     return resident() - before, resident("VmHWM") - before
 
 
-def test_a_table_in_external_data_stays_mapped(tmp_path):
-    table = random(32768, 512)
-    held, peak = held_and_peak(saved(parse(LOOKUP, table=table), tmp_path, True), IDS)
+@pytest.mark.parametrize("freeze_weights", [True, False])
+def test_a_table_in_external_data_stays_mapped(tmp_path, freeze_weights):
+    model = parse(LOOKUP, odd=random(1025, dtype="uint8"), table=(table := random(32768, 512)))
+    held, peak = held_and_peak(saved(model, tmp_path, True), IDS, freeze_weights=freeze_weights)
     assert max(held, peak) < 0.2 * table.nbytes
+
+
+def test_a_table_of_4_bit_codes_stays_mapped_too(tmp_path):
+    text = "g (int64[n] ids) => (y) { y = com.microsoft.GatherBlockQuantized(table, ids, scales) }"
+    model, codes = (
+        parse(text, scales=random(8192, 64)),
+        np.tile(np.arange(256, dtype="u1"), 1 << 17),
+    )
+    kind = onnx.TensorProto.INT4
+    model.graph.initializer.add(
+        name="table", data_type=kind, dims=[8192] * 2, raw_data=codes.data.tobytes()
+    )
+    assert max(held_and_peak(saved(model, tmp_path, True), IDS)) < 0.4 * codes.nbytes
 
 
 @pytest.mark.parametrize("external", [False, True])

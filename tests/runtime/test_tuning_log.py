@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from pathlib import Path
 
 import pytest
 
@@ -153,3 +154,13 @@ def test_a_record_for_other_threads_lends_its_tiles_but_not_its_split(log):
 def test_a_layer_is_kept_wide_on_any_cpu(log):
     record = Record("layer fc1", {"precision": 0}, "neoverse-n1", "elsewhere", threads=64)
     assert knobs_for(log(record.to_line()), "haswell", threads=1) == {"layer fc1": {"precision": 0}}
+
+
+@pytest.mark.parametrize("threads", [1, 2, 8])
+def test_a_stored_log_of_version_1_applies_whole(threads, caplog):
+    path = Path(__file__).with_name("logs") / "v1.jsonl"
+    stored = {
+        line["workload"]: line["knobs"] for line in map(json.loads, path.read_text().splitlines())
+    }
+    assert stored.items() <= knobs_for(path, "znver3", threads).items()
+    assert len(stored) == 5 and not caplog.records

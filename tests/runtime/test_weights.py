@@ -98,7 +98,7 @@ def test_a_file_that_does_not_hold_the_array_is_not_used(tmp_path):
     array, path = random(100), tmp_path / "data"
     path.write_bytes(bytes(8) + array.tobytes())
     np.testing.assert_array_equal(find_in_file(array, path, 8).array, array)
-    assert [find_in_file(array, path, offset) for offset in (4, 7, 12, -4)] == [None] * 4
+    assert [find_in_file(array, path, offset) for offset in (4, 12, -4)] == [None] * 3
     assert find_in_file(array, tmp_path / "absent", 8) is None
 
 

@@ -279,7 +279,9 @@ def _check_weights(graph: onnx.GraphProto, stored: StoredPartition) -> None:
             source = weights[tensor.name]
             while source.operands:
                 source = source.operands[0]
-            if math.prod(source.shape) != math.prod(tensor.dims):
+            kind = onnx.TensorProto.DataType.Name(tensor.data_type)
+            per_element = {"INT4": 2, "INT2": 4}.get(kind.removeprefix("U"), 1)  # of bytes
+            if math.prod(source.shape) != -(-math.prod(tensor.dims) // per_element):
                 raise ValueError(f"{tensor.name} has the wrong size")
 
 

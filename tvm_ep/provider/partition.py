@@ -226,15 +226,17 @@ class Partition:
         self._refusals[signature] = kind, message
 
     def _late_weight(self, name: str, context: Handle) -> Weight:
-        array = self._input(name, context)
+        value = api.get("KernelContext_GetInput", context, self.fused.inputs[name].index)
         declared = next(each for each in self.compiled.model.graph.initializer if each.name == name)
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.data_type)
-        if (array.shape, array.dtype) != (tuple(declared.dims), dtype):
+        given, expected = (
+            f"{onnx.helper.tensor_dtype_to_np_dtype(each.data_type)}{list(each.dims)}"
+            for each in (values.header(value), declared)
+        )
+        if given != expected:
             raise InvalidInputError(
-                f"add_initializer gave {array.dtype}{list(array.shape)} for {name!r}, "
-                f"which the model has as {dtype}{list(declared.dims)}"
+                f"add_initializer gave {given} for {name!r}, which the model has as {expected}"
             )
-        return Weight.of(name, array)
+        return Weight.of(name, values.view(value))
 
     def _input(self, name: str, context: Handle) -> Array:
         return values.view(

@@ -101,27 +101,23 @@ def raw_data(value: Handle) -> Array:
 
 
 def view(value: Handle) -> Array:
-    """A view of ORT's memory, unless the type is narrower than a byte and has to be unpacked."""
+    """A view of ORT's memory. Of a type narrower than a byte, it is the flat, packed bytes."""
     tensor, data = header(value), raw_data(value)
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
     if any(narrow in dtype.name for narrow in ("int4", "int2", "float4", "float6")):
-        tensor.raw_data = data.tobytes()
-        return onnx.numpy_helper.to_array(tensor)
+        return data
     return data.view(dtype).reshape(tensor.dims)
 
 
 def borrow_weight(name: str, info: Handle, model_folder: Path) -> Weight:
     """A view of ORT's memory, or our own mapping of the external data that it comes from."""
-    value = api.get("ValueInfo_GetInitializerValue", info)
-    array = view(value)
+    array = view(api.get("ValueInfo_GetInitializerValue", info))
     external = api.get("ValueInfo_GetExternalInitializerInfo", info)
     if not external:
         return Weight.of(name, array)
     path = os.fsdecode(api.function("ExternalInitializerInfo_GetFilePath", 1, c_char_p)(external))
     offset = api.function("ExternalInitializerInfo_GetFileOffset", 1, c_int64)(external)
     api.release("ExternalInitializerInfo", external)
-    if array.nbytes != raw_data(value).nbytes:  # it had to be unpacked
-        return Weight.of(name, array)
     return Weight.of(name, array, find_in_file(array, model_folder / path, offset))
 
 

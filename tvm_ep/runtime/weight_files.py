@@ -59,7 +59,7 @@ class MappedArray:
 
 def find_in_file(array: Array, path: Path, offset: int) -> MappedArray | None:
     """The same array from a file that is said to hold it, or None if that cannot be had."""
-    if offset % array.itemsize or not array.size:
+    if not array.size:
         return None
     try:
         with path.open("rb") as file:

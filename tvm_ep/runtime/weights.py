@@ -96,8 +96,9 @@ def set_aside(
 def pack(
     recipes: Sequence[Recipe], settled: Mapping[str, Weight], borrowed: Mapping[str, Weight]
 ) -> list[Array]:
-    """What each recipe makes. No result is a view of a borrowed weight."""
+    """What each recipe makes. A borrowed table is not copied, so must outlive the results."""
     arrays = {w.form: w.array for w in settled.values() if not w.file or _suits_a_file(w.form)}
+    arrays |= {w.form: w.array for w in borrowed.values() if _suits_a_file(w.form)}
     for recipe in recipes:
         if (whole := _stored_form(recipe)) in arrays:
             arrays.setdefault(recipe, arrays[whole].reshape(recipe.shape))

@@ -287,7 +287,10 @@ class Tuner:
             if self._winners() == winners or (self._max_error is None and self._winners()):
                 break
         self._save()
-        return whole if self._winners() else 1.0
+        # The kernels' own times are the steadier, so the whole gains no more than they explain.
+        saved = sum(each.before_us - each.after_us for each in self._search.workloads.values())
+        total = self._baseline.microseconds[WHOLE_MODEL]
+        return min(whole, total / max(total - saved, 1e-3)) if self._winners() else 1.0
 
     def _measure_together(self, chosen: dict[str, Knobs], rounds: int) -> dict[str, Measurement]:
         """Empty if they fail."""

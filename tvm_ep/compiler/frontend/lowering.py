@@ -12,6 +12,7 @@ from tvm_ep.compiler.frontend import signature
 from tvm_ep.compiler.frontend.ops import control
 from tvm_ep.compiler.frontend.ops.keywords import checked_keywords
 from tvm_ep.compiler.frontend.ops.registry import operator_for
+from tvm_ep.compiler.frontend.packed_weights import from_packed
 from tvm_ep.compiler.ir.assumptions import Assumptions, MismatchError, UnsupportedError
 from tvm_ep.compiler.ir.graph import Graph, Tensor, weight
 from tvm_ep.compiler.ir.sizes import Size, Sym, Symbol
@@ -144,6 +145,8 @@ def _constant(initializer: onnx.TensorProto) -> Tensor:
         return constant(np.zeros(shape, dtype))
     if any(name.endswith("_data") for name in fields):
         return constant(onnx.numpy_helper.to_array(initializer))
+    if dtype in signature.NARROW:
+        return weight(from_packed(initializer.name, shape, dtype))
     return weight(Recipe("source", shape, dtype, argument=(initializer.name,)))
 
 

@@ -6,10 +6,11 @@ from tvm_ep.compiler.frontend.ops.convolution import conv, conv_windows
 from tvm_ep.compiler.frontend.ops.linear import as_matrices, mat_mul, without_added_axes
 from tvm_ep.compiler.frontend.ops.operands import axis_of, expect, expect_shape, supported_if
 from tvm_ep.compiler.frontend.ops.registry import lowers
+from tvm_ep.compiler.frontend.packed_weights import packed_source
 from tvm_ep.compiler.frontend.signature import NARROW, dtype_of
 from tvm_ep.compiler.ir.dtypes import DTYPES
 from tvm_ep.compiler.ir.expr import Expr, const, larger, nearest_code, smaller, where
-from tvm_ep.compiler.ir.graph import Tensor, current, sizes
+from tvm_ep.compiler.ir.graph import Tensor, current, sizes, weight
 from tvm_ep.compiler.ir.products import Exact, convolve, matmul
 from tvm_ep.compiler.ir.quantised import (
     Quantised,
@@ -81,13 +82,17 @@ def unsigned_codes(x: Tensor) -> tuple[Tensor, int]:
         codes = arithmetic("add", zeros, filled(value + shift, "uint8"))
         return codes, shift
     made = precomputed(lambda code: (code.astype("int8") + shift).astype("uint8"), x)
-    count = ceildiv(x.size, per_byte)
-    flat = pad_end(reshape(made, (x.size,)), (count * per_byte,))
-    packed = made_at_load("pack", (count,), "uint8", flat, argument=[kind.bits])
+    if x.recipe and (source := packed_source(x.recipe)):  # so that a table can stay in its file
+        packed, sign = weight(source), shift
+    else:
+        count = ceildiv(x.size, per_byte)
+        flat = pad_end(reshape(made, (x.size,)), (count * per_byte,))
+        packed, sign = made_at_load("pack", (count,), "uint8", flat, argument=[kind.bits]), 0
 
     def element(*index: Size) -> Expr:
         place = ravel(index, x.shape)
-        return code_in(packed[place // per_byte], place % per_byte, kind.bits)
+        code = code_in(packed[place // per_byte], place % per_byte, kind.bits)
+        return code ^ sign if sign else code
 
     codes = compute(x.shape, element)
     codes.recipe = made.recipe
