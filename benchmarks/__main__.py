@@ -11,6 +11,7 @@ from benchmarks import (
     startup,
     sweep,
     table,
+    training,
     tuning,
 )
 
@@ -21,6 +22,7 @@ app.command()(agreement.agreement)
 app.command()(agreement.twins)
 app.command("sweep")(sweep.main)
 app.command("generation")(generation.main)
+app.command("training")(training.main)
 app.command("profile")(profile.main)
 app.command("conformance")(conformance.main)
 app.command("cases")(cases.main)
