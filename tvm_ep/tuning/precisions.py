@@ -22,6 +22,7 @@ _WORTH_MORE_ERROR = 1.05  # times the saving of the wider format; less is noise
 _NEGLIGIBLE = 0.1  # of the limit: a group with less error is not worth halving
 _HOPELESS = 3  # times the limit: a layer with more is not tried in a narrower format still
 _BUDGETS_TRIED = 6
+_LAST_TRIALS = 6  # one more halving, and the budgets, of which some give the same mix
 _LEAST_BUDGET = 1e-3  # of the squared limit
 
 
@@ -111,8 +112,14 @@ class MixSearch:
             for layer, own in self._savings
             if own == level and self._squared_errors.get((layer, level - 1), 0) < hopeless
         ):
+            if self._squared_errors and not self._has_time_for(_LAST_TRIALS):
+                return
             measure(everything)
-        while any(map(is_open, groups)) and self._has_time_for(2 + _BUDGETS_TRIED):
+        # However short the time, one line of halvings runs: without it no layer is told apart.
+        fewest = 0 if self._squared_errors else len(everything).bit_length() + 1
+        while any(map(is_open, groups)) and (
+            len(groups) < fewest or self._has_time_for(_LAST_TRIALS)
+        ):
             # Those with the least error for the time at stake are the likeliest to hold a gain.
             group = min(filter(is_open, groups), key=lambda g: groups[g] ** 0.1 / self._saving(g))
             whole, middle = groups.pop(group), len(group) // 2

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 _MIN_GAIN = 1.03  # less is within the noise of a paired measurement
 _SCREENING_ROUNDS, _CONFIRMING_ROUNDS, _FINAL_ROUNDS = 3, 7, 11
 _HANG_FACTOR, _MIN_HANG_S = 4, 30  # a step that takes so much longer than the first compile hangs
-_SHARE_FOR_PRECISIONS, _SHARE_FOR_PARTITIONS = 0.7, 0.15  # of the time, at most
+_SHARE_FOR_PRECISIONS, _SHARE_FOR_PARTITIONS = 0.8, 0.15  # of the time, at most
 _LARGE_PARTITION = 0.05  # of a run
 _ERROR_SEEN = 0.8  # of `max_error`: no input at hand may give more, as others will
 _SETS_FOR_AN_ERROR = 8  # of inputs, if running them takes at most
@@ -150,7 +150,7 @@ class Tuner:
 
     def _mix_precisions(self, feed_sets: list[Feeds], deadline: float) -> None:
         assert self._max_error is not None
-        steps: collections.deque[float] = collections.deque(maxlen=4)  # when the latest began
+        steps: collections.deque[float] = collections.deque(maxlen=2)  # when the latest began
 
         def on_step(text: str) -> None:
             steps.append(time.monotonic())
