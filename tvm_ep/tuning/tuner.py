@@ -35,6 +35,7 @@ _HANG_FACTOR, _MIN_HANG_S = 4, 30  # a step that takes so much longer than the f
 _SHARE_FOR_PRECISIONS, _SHARE_FOR_PARTITIONS = 0.8, 0.15  # of the time, at most
 _LARGE_PARTITION = 0.05  # of a run
 _ERROR_SEEN = 0.8  # of `max_error`: no input at hand may give more, as others will
+_ERROR_SEEN_IN_A_SURPRISE = 0.5  # the inputs differ more than the search could tell
 _SETS_FOR_AN_ERROR = 8  # of inputs, if running them takes at most
 _SHARE_FOR_AN_ERROR = 0.01  # of the time
 
@@ -172,7 +173,9 @@ class Tuner:
         while True:
             self._mix = search.fastest(limit)
             errors = self._trials.errors(as_knobs(self._mix), with_aside=True)
-            excess = errors.largest / (self._max_error * _ERROR_SEEN)
+            is_surprise = errors.largest > errors.likely_worst  # on an input that was kept aside
+            share = _ERROR_SEEN_IN_A_SURPRISE if is_surprise else _ERROR_SEEN
+            excess = errors.largest / (self._max_error * share)
             if excess <= 1 or not any(self._mix.values()):
                 break
             limit = errors.likely_worst / max(excess, 1.1)
