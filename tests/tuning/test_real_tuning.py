@@ -37,7 +37,13 @@ def test_the_command_writes_a_log_that_ctrl_c_keeps_and_that_changes_the_code(mo
     default = gemm_of(tvm_session(model))
     script = Path(sys.executable).with_name("tvm-ep")
     command = [script, "tune", path, "--shape", "x=[96 200]", "--threads", "1", "--output", log]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+
+    def hear_ctrl_c():  # a shell's background jobs ignore it
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, preexec_fn=hear_ctrl_c
+    ) as process:
         while process.poll() is None and not (
             log.exists() and len(tuning_log.read(log)[0].tried) > 2
         ):
