@@ -66,14 +66,16 @@ def resealed(data, index):
     """With another index, under the right checksum."""
     body = data[64 : len(data) - struct.unpack_from("<Q", data, 24)[0]]
     sizes = struct.pack("<2Q", 64 + len(body) + len(index), len(index))
-    checksum = struct.pack("<Q", xxhash.xxh64_intdigest(index))
+    checksum = struct.pack(
+        "<Q", xxhash.xxh64_intdigest(index) ^ struct.unpack_from("<Q", data, 32)[0]
+    )
     return data[:16] + sizes + data[32:40] + checksum + data[48:64] + body + index
 
 
 def test_damage_to_anything_that_is_used_is_noticed(sanitized, stored):
     (data, name), rng = stored, randomness.Random(0)
     archive = Archive(memoryview(data))
-    used = [(0, 48), (len(data) - struct.unpack_from("<Q", data, 24)[0], len(data))]
+    used = [(len(data) - struct.unpack_from("<Q", data, 24)[0], len(data))]
     manifest = bytes(archive.blob(name))
     used += [
         (offset, offset + size)
@@ -81,10 +83,11 @@ def test_damage_to_anything_that_is_used_is_noticed(sanitized, stored):
         if blob == name or blob.encode() in manifest
     ]
     places = [rng.randrange(*span) for span in used for _ in range(60)]
-    files = [data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in places]
+    flips = [(at, 1) for at in places] + [(at, 1 << bit) for at in range(48) for bit in range(8)]
+    files = [data[:at] + bytes([data[at] ^ bit]) + data[at + 1 :] for at, bit in flips]
     files += [data[: rng.randrange(len(data))] for _ in range(100)] + [b"", data + b"\0"]
     intact, *damaged = verdicts(sanitized, [data, *files], name)
-    assert len(used) >= 5 and intact == b"ok" and b"ok" not in damaged
+    assert len(used) >= 4 and intact == b"ok" and b"ok" not in damaged
 
 
 def test_no_size_or_offset_is_trusted_even_under_a_right_checksum(sanitized, stored):

@@ -49,7 +49,7 @@ class ArchiveWriter:
         )
         index = b"".join(rows) + json.dumps(root).encode()
         end = max((offset + size for offset, size in places.values()), default=_HEADER.size)
-        seal = _SEAL.pack(len(places), _checksum(index))
+        seal = _seal(index, len(places))
         file.write(_HEADER.pack(_MAGIC, FORMAT_VERSION, end + len(index), len(index), seal))
         position = _HEADER.size
         for name, (offset, length) in places.items():
@@ -83,7 +83,7 @@ class Archive:
         if len(data) < size:
             raise FormatError(f"it is cut short, at {len(data)} of {size} bytes")
         index, count = data[size - index_size : size], _SEAL.unpack(seal)[0]
-        seals = {1: digest(index).encode(), 2: _SEAL.pack(count, _checksum(index))}
+        seals = {1: digest(index).encode(), 2: _seal(index, count)}
         if (size, seal) != (len(data), seals.get(version)):
             raise FormatError("it was altered: its header does not match its index")
 
@@ -108,6 +108,10 @@ class Archive:
 
     def record(self, name: str) -> Any:
         return json.loads(bytes(self.blob(name)))
+
+
+def _seal(index: bytes | memoryview, count: int) -> bytes:
+    return _SEAL.pack(count, _checksum(index) ^ count)
 
 
 def _read_index(index: bytes, version: int, count: int) -> tuple[dict[str, Any], Any]:

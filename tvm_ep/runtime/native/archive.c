@@ -70,8 +70,8 @@ bool archive_open(Bytes file, Archive *archive, Problem *problem) {
   size_t index_size = read_number(&header, file.size - HEADER_BYTES);
   size_t count = read_number(&header, index_size / ROW_BYTES);
   Bytes index = {file.data + file.size - index_size, index_size};
-  bool is_sealed = read_number(&header, SIZE_MAX) == checksum(index, false) && !header.failed;
-  if (!is_sealed || size != file.size)
+  bool is_sealed = read_number(&header, SIZE_MAX) == (checksum(index, false) ^ count);
+  if (!is_sealed || header.failed || size != file.size)
     return complain(problem, "it was altered: its header does not match its index");
 
   *archive = (Archive){file, index.data, count, calloc(count + 1, sizeof *archive->known)};
