@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Kernel
 from tvm_ep.compiler.cpu.columns import column_reductions, emit_by_rows
+from tvm_ep.compiler.cpu.sliding import SlidingWindow
 from tvm_ep.compiler.cpu.transposing import axis_to_read_along, emit_transposed
 from tvm_ep.compiler.ir.axes import (
     NEARLY_DENSE,
@@ -65,6 +66,9 @@ class VectorLoops(Loops, Kernel):
             return
         if down_columns := column_reductions(code, both[1], axes[-1]):
             emit_by_rows(code, *both, axes, down_columns)
+            return
+        if window := SlidingWindow.find(both[1], axes[-1]):
+            window.emit(code, *both, axes)
             return
         if joined := _with_last_axes_joined(both, axes):
             width = math.lcm(typical(axes[-1].extent), code.lanes)

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
 _NARROWEST = 4  # below it, gathering is cheaper than transposing
-_RUN = 256  # elements: long enough to stream, and few enough lines to stay in the cache
+_RUN = 128  # elements: long enough to stream, and few enough lines to stay in the cache
 _SQUARES_AHEAD = 2
 _BYTES_IN_A_SQUARE = 16  # along a side: x86's byte shuffles stay within that many
 _CARRIERS = {1: "uint8", 2: "uint16", 4: "float32", 8: "float64"}  # by their size
@@ -54,25 +54,24 @@ def axis_to_read_along(value: Expr, axes: Sequence[Axis]) -> Axis | None:
 def emit_transposed(
     code: CodeWriter, store: Expr, value: Expr, axes: Sequence[Axis], read: Axis
 ) -> None:
-    """The inner loop takes a run of the shorter axis, so that few lines are open at once."""
+    """The inner loop takes a run of the written axis: scattered stores cost more than loads."""
     written, itemsize = axes[-1], np.dtype(value.dtype).itemsize
     others = [axis for axis in axes[:-1] if axis is not read]
-    inner, outer = sorted((written, read), key=lambda axis: bounds(axis.extent)[1])
     side = _BYTES_IN_A_SQUARE if itemsize == 1 else code.target.lanes(max(itemsize, 4))
-    while side > _NARROWEST and side // 2 >= bounds(inner.extent)[1]:
+    while side > _NARROWEST and side // 2 >= min(bounds(a.extent)[1] for a in (read, written)):
         side //= 2
     is_large = bounds(product(a.extent for a in axes))[1] * itemsize > code.target.cache_bytes // 2
-    squares, per_run = ceildiv(inner.extent, side), _RUN // side
+    squares, per_run = ceildiv(written.extent, side), _RUN // side
     extents = [*(axis.extent for axis in others), ceildiv(squares, per_run)]
     with (
-        code.shared(extents, ceildiv(outer.extent, side)) as ((*index, run), start, count),
+        code.shared(extents, ceildiv(read.extent, side)) as ((*index, run), start, count),
         code.loop(count, start) as strip,
         code.loop(minimum(squares - run * per_run, per_run), run * per_run) as number,
     ):
         store, value = substitute((store, value), dict(zip(others, index, strict=True)))
-        corner = {outer: strip * side, inner: number * side}
+        corner = {read: strip * side, written: number * side}
         if is_large:
-            ahead = corner | {outer: (strip + _SQUARES_AHEAD) * side}
+            ahead = corner | {read: (strip + _SQUARES_AHEAD) * side}
             _prefetch(code, [store], ahead, read, side)
             operands = [r for r in reads(value) if {read, written} <= r.axes <= value.axes]
             _prefetch(code, operands, ahead, written, side)

@@ -25,7 +25,7 @@ from tvm_ep.compiler.ir.sizes import Shape, Size, ceildiv, maximum, minimum, rav
 from tvm_ep.compiler.ir.tensors import compute, pointwise, reduced
 from tvm_ep.compiler.ir.windows import Window, sources
 
-_COST_OF_A_PASS = 2  # in taps
+_COST_OF_A_PASS = 4  # in taps
 
 
 def _pool(
