@@ -71,3 +71,7 @@ def test_a_product_of_very_few_columns(columns):
     model = each(f"float[2, m, 100] a, float[2, 100, {columns}] b", nodes, w=random(100, columns))
     session = check(model, {"a": random(2, 9, 100), "b": random(2, 100, columns)})
     assert not any(call.workload for call in session.report().calls)
+
+
+def test_a_transposed_matrix_by_very_few_columns():
+    check_node("Gemm", random(100, 77), random(100, 2), transA=1, symbolic=True)

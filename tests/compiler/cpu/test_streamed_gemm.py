@@ -12,7 +12,8 @@ def test_a_large_matrix_that_is_an_input_is_not_copied(is_transposed, shape):
             y = Relu(sums)
         }}"""
     )
-    session = check(model, *({"x": random(n, depth), "w": random(*shape)} for n in (0, 1, 300, 33)))
+    rows = 0, 1, 3, 4, 7, 12, 13, 300  # few of them read the matrix where it lies
+    session = check(model, *({"x": random(n, depth), "w": random(*shape)} for n in rows))
     assert len(session.report().calls) == 1
 
 

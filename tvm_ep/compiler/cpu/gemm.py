@@ -50,7 +50,7 @@ if TYPE_CHECKING:
 
 _ROW_BLOCK = 144
 _SHORT_ROW_BLOCK = 48
-_SHALLOW, _WIDE = 64, 256  # the depth and the columns of an outer product
+_THIN, _WIDE = 64, 256  # the depth and the columns of an outer product
 _FEWEST_COLUMNS = 8  # for an epilogue, whose vectors run along them
 _COST_OF_A_WEIGHT = 8  # of fetching it, in multiply-adds
 _FEW_ROWS = 4
@@ -94,10 +94,9 @@ class Gemm(Product, TiledKernel):
 
     @property
     def _is_outer_product(self) -> bool:
-        """Such as a weight's gradient: of two activations, and mostly a pass over its result."""
+        """Such as a weight's gradient, which is mostly a pass over its result."""
         depth, columns = typical(self.depth.extent * self.tap.extent), typical(self.column.extent)
-        is_one = self.batch.extent == 1 and not self.has_weights
-        return is_one and depth <= _SHALLOW and columns >= _WIDE
+        return depth <= _THIN and columns >= _WIDE
 
     @property
     def work(self) -> Size:
@@ -114,13 +113,13 @@ class Gemm(Product, TiledKernel):
         lines = way.block if _widens_panels(way) else way.step_lines
         # This part of a panel, and the next that is being prefetched, stay in the cache.
         cached_lines = knobs.get("depth_block") or target.cache_bytes // 8 // tile.line_bytes
+        row_block = _SHORT_ROW_BLOCK if self._is_outer_product else _ROW_BLOCK
         return dataclasses.replace(
             self,
             right=Row(tile.pack(as_lines(matrices, way, self.tap.extent))[(*index[:-2], 0, 0, 0)]),
             has_weights=matrices.recipe is not None,
             tile=tile,
-            row_block=knobs.get("row_block")
-            or (_SHORT_ROW_BLOCK if self._is_outer_product and not matrices.recipe else _ROW_BLOCK),
+            row_block=knobs.get("row_block") or row_block,
             depth_block=max(cached_lines // lines, 1),
         )
 

@@ -33,6 +33,7 @@ from tvm_ep.compiler.ir.tensors import (
     broadcast_reader,
     compute,
     constant,
+    copy,
     in_row_major,
     made_at_load,
     move_axis,
@@ -78,12 +79,16 @@ def _is_narrow(gemm: Gemm) -> bool:
 def _by_dot_products(a: Tensor, b: Tensor, shape: Shape, depth: Size) -> Tensor:
     columns = in_row_major(move_axis(b, -1, -2))
     left, right = (broadcast_reader(x, (*shape[:-2], *x.shape[-2:])) for x in (a, columns))
-    return compute(
+    result = compute(
         shape,
         lambda *i: reduce(
             "add", [depth], lambda k: left((*i[:-1], k)) * right((*i[:-2], i[-1], k))
         ),
     )
+    if a.source("transpose") and a.rank == 2:  # its vectors run down the columns
+        result.order = (*range(result.rank - 2), result.rank - 1, result.rank - 2)
+        return copy(result)
+    return result
 
 
 def _as_gemm(a: Tensor, b: Tensor, shape: Shape) -> Gemm:

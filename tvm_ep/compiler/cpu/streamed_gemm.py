@@ -15,9 +15,10 @@ from tvm_ep.compiler.backend import Knobs
 from tvm_ep.compiler.cpu.gemm import Gemm
 from tvm_ep.compiler.cpu.microkernel import Span, Tile
 from tvm_ep.compiler.cpu.panels import Matrix, Panels, Rows
-from tvm_ep.compiler.cpu.pieces import finish, shared_blocks
+from tvm_ep.compiler.cpu.pieces import Block, finish, shared_blocks
 from tvm_ep.compiler.cpu.target import Target
-from tvm_ep.compiler.ir.expr import TRUE, address_of, lift
+from tvm_ep.compiler.cpu.unpacked import multiply_unpacked
+from tvm_ep.compiler.ir.expr import TRUE, Pointer, address_of, below, lift
 from tvm_ep.compiler.ir.graph import Tensor
 from tvm_ep.compiler.ir.sizes import Size, bounds, ceildiv, maximum, minimum, typical
 from tvm_ep.compiler.ir.term import parts, substitute
@@ -25,9 +26,11 @@ from tvm_ep.compiler.ir.term import parts, substitute
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
-_LARGE = 1 << 16  # elements of a matrix
+_LARGE = 1 << 12  # elements of a matrix
 _ROW_BLOCK = 288
-_FEW_ROWS = 64  # with which the speed of memory matters more than that of the tile
+_UNPACKED_ROWS = 3, 12  # or fewer read the matrix where it lies: as it is, and transposed
+_GROUP = 4  # of such rows, whose sums are in registers together
+_FEW_ROWS = 128  # with which the speed of memory matters more than that of the tile
 _SHALLOW, _DEEP = 64, 256  # the depth of a part, for few rows and for many
 _SPANS = 4  # lines of the matrix that are fetched during the product by each panel
 
@@ -71,6 +74,7 @@ class StreamedGemm(Gemm):
         table = code.scratch("int64", self.row_block)
         sums = code.scratch(tile.dtype, minimum(self.row.extent, self.row_block) * pitch)
         extents = self.batch.extent, self.row.extent, self.row_block, columns
+        is_packed = below(_UNPACKED_ROWS[whole.is_transposed], self.row.extent)
         with (
             shared_blocks(code, tile, *extents) as run,
             code.loop(ceildiv(run.panels, most_panels)) as part,
@@ -81,20 +85,35 @@ class StreamedGemm(Gemm):
             count = code.index(minimum(end - first, width))
             matrix = dataclasses.replace(whole, element=substitute(whole.element, here))
             matrix = matrix.part(self.column, first, count)
-            blocks = maximum(ceildiv(depth, steps), 1)
-            with code.loop(blocks) as block:
+            rows, blocks = Rows(table, run.rows, sums, pitch), maximum(ceildiv(depth, steps), 1)
+            if is_packed is not TRUE:
+                with code.when(~is_packed):
+                    self._point(code, table, run, 0)
+                    _multiply_few(code, rows, matrix)
+            with code.when(is_packed), code.loop(blocks) as block:
                 length = code.index(minimum(depth - block * steps, steps))
                 panels.pack(code, matrix.part(self.depth, block * steps, length))
-                with code.loop(run.rows) as i:
-                    at = here | {self.row: run.first + i, self.depth: block * steps}
-                    code.store(table[i], lift(substitute(address_of(self.left.element), at)))
+                self._point(code, table, run, block * steps)
                 upcoming = functools.partial(_next_part, code, matrix, steps, block, blocks)
-                rows = Rows(table, run.rows, sums, pitch)
                 panels.multiply(code, rows, (0, length), (0, count), block, upcoming)
             with code.loop(run.rows) as i:
                 for j in code.vectors(count, code.width_for(self.value, count)):
                     at = here | {self.row: run.first + i, self.column: first + j}
                     finish(code, self, at, sums[i * pitch + j])
+
+    def _point(self, code: CodeWriter, table: Pointer, run: Block, depth: Size) -> None:
+        with code.loop(run.rows) as i:
+            at = {self.batch: run.batch, self.tap: 0, self.row: run.first + i, self.depth: depth}
+            code.store(table[i], lift(substitute(address_of(self.left.element), at)))
+
+
+def _multiply_few(code: CodeWriter, rows: Rows, matrix: Matrix) -> None:
+    grouped = rows.count // _GROUP * _GROUP if matrix.is_transposed else 0
+    if grouped != 0:
+        multiply_unpacked(code, dataclasses.replace(rows, count=grouped), matrix, _GROUP)
+    sums = rows.sums + grouped * rows.pitch
+    rest = Rows(rows.table + grouped, rows.count - grouped, sums, rows.pitch)
+    multiply_unpacked(code, rest, matrix, 1)
 
 
 def _next_part(

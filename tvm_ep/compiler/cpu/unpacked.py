@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.cpu.panels import Matrix, Rows
 from tvm_ep.compiler.ir.expr import Expr, Pointer, const, fma
-from tvm_ep.compiler.ir.sizes import Size, ceildiv, minimum
+from tvm_ep.compiler.ir.sizes import Size, ceildiv, minimum, typical
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
 _RUN = 64  # steps whose part of a matrix stays in the first-level cache for all the rows
+_RUN_OF_WIDE_ROWS = 8  # about as many streams as the hardware follows
+_NARROW = 256  # columns
 _CHAINS = 4  # of multiply-adds, that hide each other's latency
 _AHEAD = 24  # keys or values between the one that is read and the one that is prefetched
 _QUAD = 4  # lanes among which a shuffle is cheap on every CPU
@@ -37,12 +39,15 @@ def _by_scaled_rows(code: CodeWriter, rows: Rows, matrix: Matrix, group: int) ->
     with code.loop(rows.count) as i:
         for j in code.vectors(columns):
             code.store(rows.sums[i * rows.pitch + j], zero)
-    with code.loop(ceildiv(steps, _RUN)) as run, code.loop(rows.count // group) as number:
+    is_wide = typical(columns) > _NARROW
+    length = _RUN_OF_WIDE_ROWS if is_wide else _RUN
+    with code.loop(ceildiv(steps, length)) as run, code.loop(rows.count // group) as number:
         lefts = _group(code, rows, number * group, group)
         for j in code.vectors(columns, width):
             totals = code.variables([zero] * group, j)
-            with code.loop(minimum(steps - run * _RUN, _RUN), run * _RUN) as step:
-                matrix.prefetch(code, step + _AHEAD, j)
+            with code.loop(minimum(steps - run * length, length), run * length) as step:
+                if not is_wide:
+                    matrix.prefetch(code, step + _AHEAD, j)
                 right = code.variable(matrix[step, j].astype(zero.dtype))
                 for left, total in zip(lefts, totals, strict=True):
                     code.assign(total, fma(left[step], right, total))
