@@ -65,3 +65,10 @@ def test_a_network_keeps_its_channels_last_and_turns_its_output_once():
     session = check(model, {"x": random(1, 64, 16, 16)})
     assert len(kernels_with_channels_last(session)) == 2
     assert len(session.report().calls) == 4
+
+
+def test_one_pointwise_filter_is_a_plain_reduction():
+    x, w = random(2, 200, 9, 37), random(1, 200, 1, 1)
+    with channels("in planes"):
+        session = check_node("Conv", x, Weight(w), Weight(random(1)), symbolic=True)
+    assert not any(call.workload for call in session.report().calls)

@@ -71,7 +71,8 @@ def _planar_steps(graph: Graph, target: Target) -> dict[Step, costs.AnyConvoluti
                 costs.in_planes(conv, target) / _WORTHWHILE,
             )
         ends = [
-            (region_of((t, _CHANNELS)), costs.transposing(t)) for t in (conv.image, conv.result)
+            (region_of((t, _CHANNELS)), costs.transposing(t, target))
+            for t in (conv.image, conv.result)
         ]
         layers.append(_CostedConvolution(step, own, tuple(ends)))
     neighbours: dict[Region, list[_CostedConvolution]] = defaultdict(list)
@@ -83,7 +84,7 @@ def _planar_steps(graph: Graph, target: Target) -> dict[Step, costs.AnyConvoluti
     for tensor, axis in _row_major_axes(graph):
         if (region := region_of((tensor, axis))) in fixed:
             is_last = all(size == 1 for size in tensor.shape[axis + 1 :])
-            fixed[region][is_last] += costs.transposing(tensor)
+            fixed[region][is_last] += costs.transposing(tensor, target)
 
     def improved(start: bool) -> tuple[float, dict[Region, bool]]:
         regions = dict.fromkeys(neighbours, start)

@@ -14,6 +14,7 @@ from tvm_ep.compiler.ir.windows import Window
 AnyConvolution = Convolution | TransposedConvolution
 
 _TRANSPOSING = 14  # an element
+_TRANSPOSING_BESIDE_WIDE_VECTORS = 22  # which multiply faster than memory follows
 _STAGING = 3  # an element
 _STAGING_A_LINE = 80
 _POINTING = 50  # at one tap of one pixel
@@ -23,25 +24,35 @@ _TRANSFORMING = 16  # a point of a channel
 _INTERLEAVING = 10  # an output's phases
 _NARROWER = 0.6  # of the time in float32, with `matmul_precision`
 _MOST_TAPS = 512
-_LIKELY_SIDE = 128
+_LONGEST_LIKELY_SIDE = 128
+_SIDE_BY_CHANNELS = 7168
 
 
 def _guess(size: Size) -> int:
     """Of an image's side, from a guess at those of the partition's inputs."""
-    return max(typical(size, _LIKELY_SIDE), 1)
+    return max(typical(size, current().once(_likely_side, _likely_side)), 1)
+
+
+def _likely_side() -> int:
+    """Networks halve an image as they double its channels."""
+    images = (x for x in current().inputs if x.rank > 3 and not x.is_static)
+    channels = max((x.shape[1] for x in images if isinstance(x.shape[1], int)), default=1)
+    return min(_SIDE_BY_CHANNELS // max(channels, 1), _LONGEST_LIKELY_SIDE)
 
 
 def _batch(tensor: Tensor) -> int:
     return tensor.shape[0] if isinstance(tensor.shape[0], int) else 1
 
 
-def transposing(tensor: Tensor) -> float:
+def transposing(tensor: Tensor, target: Target) -> float:
     """Of turning an image from one order into the other."""
     if tensor.rank < 3:
         return 0
     channels, *sides = (_guess(size) for size in tensor.shape[1:])
     pixels = math.prod(sides)
-    return _TRANSPOSING * _batch(tensor) * max(channels, 4) * pixels * (min(channels, pixels) > 1)
+    is_wide = target.vector_bytes == 64 and not target.splits_vectors
+    each = _TRANSPOSING_BESIDE_WIDE_VECTORS if is_wide else _TRANSPOSING
+    return each * _batch(tensor) * max(channels, 4) * pixels * (min(channels, pixels) > 1)
 
 
 def can_be_planar(conv: AnyConvolution) -> bool:
@@ -115,14 +126,17 @@ def with_channels_last(conv: AnyConvolution, target: Target) -> float:
     elif channels == 1 and conv.groups > 1:
         width = math.ceil(conv.groups * filters / lanes) * lanes
         repeating = conv.groups * filters * _TRANSPOSING * (filters > 1)
-        return pixels * (width * taps * 1.2 + _POINTING * taps / 2 + repeating) + packing
+        # Dilated taps share few of their loads.
+        products = width * taps * 1.2 * math.sqrt(abs(conv.windows[-1].dilation))
+        return pixels * (products + _POINTING * taps / 2 + repeating) + packing
     width = math.ceil(filters / lanes) * lanes
     # A tile of one vector has a load for every multiply-add.
     products = taps * channels * width * (1.3 if width <= target.lanes() else 1.05)
     if isinstance(conv, Convolution) and winograd.workload_of(w, conv.windows, conv.groups):
         transforms = winograd.best_transforms(w, conv.windows, conv.groups, None)
         if transforms:
-            points = math.prod(each.size / each.outputs for each in transforms)
+            points = winograd.count_tiles(sides, conv.windows, transforms) / math.prod(sides)
+            points *= math.prod(each.size for each in transforms)
             products = points * (1.1 * channels * width + _TRANSFORMING * (channels + width))
     if current().settings.matmul_precision != "highest" and channels >= 32:
         products *= _NARROWER

@@ -42,7 +42,7 @@ from tvm_ep.compiler.ir.sizes import (
     stride,
     unravel,
 )
-from tvm_ep.compiler.ir.tensors import at_load, reshape
+from tvm_ep.compiler.ir.tensors import arithmetic, at_load, reduced, reshape
 from tvm_ep.compiler.ir.term import substitute
 from tvm_ep.compiler.ir.windows import Window, sources
 from tvm_ep.compiler.tir.machine import Machine
@@ -380,6 +380,9 @@ def is_pointwise(x: Tensor, windows: Sequence[Window]) -> bool:
 
 def convolve(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
     """x is [batch, channel, ...] and w is [filter, channel of the group, ...], as in ONNX."""
+    if w.shape[0] == 1 and is_pointwise(x, windows):  # staging would cost more than the products
+        column = reshape(w, (1, w.shape[1], *[1] * len(windows)))
+        return reduced("add", arithmetic("mul", x, column), [1])
     y = Tensor((x.shape[0], w.shape[0], *(each.outputs for each in windows)), x.dtype)
     is_flat = is_pointwise(x, windows) or len(windows) == 1  # so the whole image is one line
     if is_flat:

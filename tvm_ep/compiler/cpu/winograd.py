@@ -261,6 +261,13 @@ def _arithmetic(
     return precision.choose(target, found, channels, filters, knobs)
 
 
+def count_tiles(
+    sides: Sequence[int], windows: Sequence[Window], transforms: Sequence[Transform]
+) -> int:
+    each = zip(sides, windows, transforms, strict=True)
+    return math.prod(-(-side // (t.outputs * w.dilation)) * w.dilation for side, w, t in each)
+
+
 def best_transforms(
     w: Tensor, windows: Sequence[Window], groups: int, outputs: int | None
 ) -> tuple[Transform, ...]:
@@ -278,7 +285,7 @@ def best_transforms(
         growth = math.prod(t.size / t.taps for t in transforms)
         if growth > _MOST_GROWTH and math.prod(w.static_shape) > _LARGE_WEIGHT:
             return math.inf
-        tiles = math.prod(-(-n // t.outputs) for n, t in zip(extents, transforms, strict=True))
+        tiles = count_tiles(extents, windows, transforms)
         each = filters * channels * max(tiles, _COST_OF_A_WEIGHT)
         each += tiles * (filters + channels) * _COST_OF_A_TRANSFORM
         return math.prod(t.size for t in transforms) * each
