@@ -1,8 +1,11 @@
 """ORT's own operators on 8-bit codes."""
 
+import copy
+import re
+
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from tests.support import Weight, check_node, cpu_session, node_model, random, tvm_session
 
@@ -17,13 +20,23 @@ def scaled(scale, zero, dtype="uint8"):
     return Weight(f32(scale)), Weight(np.array(zero + np.iinfo(dtype).min, dtype))
 
 
+def with_unsigned_weights(model):
+    """The same sums. Without VNNI, ORT's products of unsigned by signed bytes saturate."""
+    model = copy.deepcopy(model)
+    for weight in model.graph.initializer:
+        if (value := numpy_helper.to_array(weight)).dtype == np.int8:
+            weight.CopyFrom(numpy_helper.from_array(value.view("uint8") ^ 128, weight.name))
+    return model
+
+
 def assert_like_orts(op_type, *arguments, off_by_one=0.0, **attributes):
     """That share of the codes may be one away, where ORT rounds something on the way."""
     as_in = attributes.pop("opset", None)
     model, feeds = node_model(op_type, *arguments, domain="com.microsoft", **attributes)
     if as_in:
         model.graph.node[0].attribute.append(helper.make_attribute("opset", as_in))
-    (got,), (want,) = (make(model).run(None, feeds) for make in (tvm_session, cpu_session))
+    exact = with_unsigned_weights(model) if re.search("Gemm|MatMul", op_type) else model
+    (got,), (want,) = tvm_session(model).run(None, feeds), cpu_session(exact).run(None, feeds)
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
     assert len(np.unique(want)) > 3
     if got.dtype == f32:
@@ -98,7 +111,8 @@ def test_orts_own_conversions():
 
 @pytest.mark.parametrize(("dtype", "batch", "tolerance"), [("int8", 1, 1e-5), ("uint8", 3, 2e-2)])
 def test_a_dynamically_quantised_lstm(dtype, batch, tolerance):
-    w, r = (Weight(codes(2, depth, 80, dtype=dtype)) for depth in (9, 20))
+    divisor = 2 if dtype == "int8" else 1  # or ORT may saturate
+    w, r = (Weight(codes(2, depth, 80, dtype=dtype) // divisor) for depth in (9, 20))
     shape, middle = ((2, 80), 0) if dtype == "int8" else ((2,), 120)
     scale, zero = Weight(random(*shape, low=1e-3, high=3e-3)), Weight(np.full(shape, middle, dtype))
     operands = (
