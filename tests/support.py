@@ -7,6 +7,7 @@ model = parse("g (float[n, 4] x) => (float[n, 5] y) { y = MatMul(x, w) }", w=ran
 session = check(model, {"x": random(3, 4)}, {"x": random(9, 4)}, executor=executor)
 """
 
+import copy
 import itertools
 import os
 import zlib
@@ -107,6 +108,15 @@ def cpu_session(model):
     options.log_severity_level = 3
     options.add_session_config_entry("session.x64quantprecision", "1")  # exact without VNNI
     return onnxruntime.InferenceSession(_source(model), options, ["CPUExecutionProvider"])
+
+
+def with_unsigned_weights(model):
+    """The same sums. Without VNNI, ORT's products of unsigned by signed bytes saturate."""
+    model = copy.deepcopy(model)
+    for weight in model.graph.initializer:
+        if (value := numpy_helper.to_array(weight)).dtype == np.int8:
+            weight.CopyFrom(numpy_helper.from_array(value.view("uint8") ^ 128, weight.name))
+    return model
 
 
 def tvm_session(model, *, fallback=False, threads=2, **provider_options):

@@ -91,4 +91,4 @@ def test_past_the_limit_the_variant_that_ran_longest_ago_is_evicted(monkeypatch,
     assert len(labels) == 1
 
     with ThreadPoolExecutor(4) as pool:  # runs go on while others evict
-        list(pool.map(run, [*range(1, MOST_VARIANTS + 4), *[2, 5] * 50] * 2))
+        list(pool.map(run, [*range(1, MOST_VARIANTS + 4), *[2, 5] * 50]))

@@ -46,8 +46,13 @@ def manifest_name(node):
     return onnx.helper.get_node_attr_value(node, "notes").decode().split()[1]
 
 
-def check_stored(model, *runs, command, folder, exact=False, tolerance=None, **provider_options):
-    """As `tests.support.check`, with the host that `command` starts in place of a session."""
+def check_stored(
+    model, *runs, command, folder, like=None, exact=False, tolerance=None, **provider_options
+):
+    """As `tests.support.check`, with the host that `command` starts in place of a session.
+
+    ORT runs the model `like`, if that is given.
+    """
     archive, node = store(model, folder, **provider_options)
     inputs = [
         [
@@ -64,7 +69,7 @@ def check_stored(model, *runs, command, folder, exact=False, tolerance=None, **p
     def read(dtype, count):
         return np.frombuffer(answer.read(count * np.dtype(dtype).itemsize), dtype)
 
-    reference = cpu_session(model)
+    reference = cpu_session(like or model)
     for feeds in runs:
         for name, want in zip(node.output, reference.run(node.output[:], feeds), strict=True):
             shape = read(np.int64, read(np.int64, 1)[0])

@@ -9,7 +9,7 @@ from tests.compiler.frontend.ops.test_blocked import n_bits
 from tests.compiler.passes.test_quantisation import residual_block
 from tests.compiler.program.test_objects import every_kernel
 from tests.runtime.standalone import build_host, check_stored
-from tests.support import Weight, node_model, parse, random
+from tests.support import Weight, node_model, parse, random, with_unsigned_weights
 
 pytestmark = [
     pytest.mark.emulated,
@@ -57,7 +57,9 @@ def test_products_of_bytes_are_exact(check_on, target, dtype):
     limits = np.iinfo(dtype)
     a = random(11, 67, dtype=dtype, low=limits.min, high=limits.max + 1)
     b = random(67, 21, dtype="int8", low=-128, high=128)
-    check_on(target, *node_model("MatMulInteger", a, Weight(b), Weight(a[0, 0])), exact=True)
+    model, feeds = node_model("MatMulInteger", a, Weight(b), Weight(a[0, 0]), Weight(np.int8(0)))
+    like = with_unsigned_weights(model) if dtype == "uint8" else model
+    check_on(target, model, feeds, like=like, exact=True)
 
 
 def test_a_network_in_bytes(check_on):

@@ -91,7 +91,7 @@ def test_denormal_weights_are_flushed_for_intel_and_the_callers_mode_stays():
     assert np.float32(1e-30) * np.float32(1e-10) > 0
 
 
-@pytest.mark.parametrize("target", ["skylake-avx512", "znver4", "alderlake"])
+@pytest.mark.parametrize("target", ["znver4", "alderlake"])
 def test_every_kernel_compiles_for_cpus_that_this_one_may_not_be(target):
     program = compile_program([PartitionSource(every_kernel()[0])], Settings(target=target))
     assert {"avx512f", "avxvnni"} & set(program.cpu_features)

@@ -1,13 +1,20 @@
 """ORT's own operators on 8-bit codes."""
 
-import copy
 import re
 
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from tests.support import Weight, check_node, cpu_session, node_model, random, tvm_session
+from tests.support import (
+    Weight,
+    check_node,
+    cpu_session,
+    node_model,
+    random,
+    tvm_session,
+    with_unsigned_weights,
+)
 
 f32 = np.float32
 
@@ -18,15 +25,6 @@ def codes(*shape, dtype="uint8"):
 
 def scaled(scale, zero, dtype="uint8"):
     return Weight(f32(scale)), Weight(np.array(zero + np.iinfo(dtype).min, dtype))
-
-
-def with_unsigned_weights(model):
-    """The same sums. Without VNNI, ORT's products of unsigned by signed bytes saturate."""
-    model = copy.deepcopy(model)
-    for weight in model.graph.initializer:
-        if (value := numpy_helper.to_array(weight)).dtype == np.int8:
-            weight.CopyFrom(numpy_helper.from_array(value.view("uint8") ^ 128, weight.name))
-    return model
 
 
 def assert_like_orts(op_type, *arguments, off_by_one=0.0, **attributes):
