@@ -17,8 +17,6 @@ ON_TVM = """
 """
 WITH_FALLBACK = "nonzero_example sequence_insert_at_back string_concat loop11"
 
-pytestmark = pytest.mark.xdist_group("conformance")  # ONNX takes long to make its cases
-
 
 @pytest.fixture(scope="module")
 def run():
