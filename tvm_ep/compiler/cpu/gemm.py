@@ -71,6 +71,28 @@ class _Rows:
 
 
 @dataclass(frozen=True)
+class _NextBlock:
+    """The operands of the rows after these, where they are worth prefetching."""
+
+    exists: Expr
+    spans: Sequence[Span]
+
+    def part(self, number: Size, count: Size) -> _NextBlock:
+        return _NextBlock(self.exists, [span.part(number, count) for span in self.spans])
+
+    def or_else(self, code: CodeWriter, other: Span) -> Sequence[Span]:
+        if not self.spans:
+            return other.halves()
+        parts = (other.part(number, len(self.spans)) for number in range(len(self.spans)))
+        return [
+            Span(
+                *(code.integer(where(self.exists, lift(a), b)) for a, b in zip(*pair, strict=True))
+            )
+            for pair in zip(self.spans, parts, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
 class Gemm(Product, TiledKernel):
     label: str = ""  # its workload
     arithmetic: Arithmetic = _FLOAT32
@@ -140,9 +162,9 @@ class Gemm(Product, TiledKernel):
                 code.store(table[tap * block + i], substitute(start, at))
             weights = substitute(address_of(self.right.element), {self.batch: run.batch})
             rows = _Rows(table, run.rows, weights, *self._prepare_bytes(code, table, run.rows))
-            prefetched = self._next_block(code, run)
+            upcoming = self._next_block(code, run)
             with code.loop(run.panels, run.first_panel) as panel:
-                share = [span.part(panel - run.first_panel, run.panels) for span in prefetched]
+                share = upcoming.part(panel - run.first_panel, run.panels)
                 first, count = panel_columns(tile, columns, panel)
                 is_stored, place, pitch = self._place_of_sums(code, run, first, count, sums)
                 self._multiply_panel(code, rows, panel, place, pitch, share)
@@ -160,10 +182,10 @@ class Gemm(Product, TiledKernel):
         panel: Size,
         sums: Pointer,
         pitch: Size,
-        prefetched: Sequence[Span],
+        upcoming: _NextBlock,
     ) -> None:
         assert self.tile is not None
-        operands = rows.table, rows.count, rows.weights, panel, sums, pitch, prefetched
+        operands = rows.table, rows.count, rows.weights, panel, sums, pitch, upcoming
         with code.when(~rows.takes_shortcut):
             self._multiply(code, self.tile, *operands)
         if self.shortcut and rows.top_bits:
@@ -212,13 +234,13 @@ class Gemm(Product, TiledKernel):
                 block.widen()
         return is_short, top_bits
 
-    def _next_block(self, code: CodeWriter, run: Block) -> list[Span]:
+    def _next_block(self, code: CodeWriter, run: Block) -> _NextBlock:
         """Small weights stay in the cache. Then it is the rows that are worth prefetching."""
         weights = self.column.extent * self.tap.extent * self.depth.extent
         size = bounds(weights)[1] * DTYPES[self.arithmetic.stored].bits / 8
         is_cached = self.has_weights and size <= code.target.cache_bytes // 2
         if not (is_cached or self._is_outer_product):
-            return []
+            return _NextBlock(FALSE, ())
         others = (
             r for r in reads(self.value) if {self.row, self.column} <= r.axes and not reads(r.args)
         )
@@ -228,16 +250,14 @@ class Gemm(Product, TiledKernel):
             self.left.axis: 0,
             self.tap: self.tap.extent - 1,
         }
-        spans = []
+        spans, last = [], self.row.extent - 1
+        rows = [code.index(minimum(run.first + n * run.rows, last)) for n in (1, 2)]
         for read in (self.left.element, self.store, *itertools.islice(others, 1)):
             start, end = (
-                code.index(
-                    substitute(address_of(read), corner | {self.row: run.first + n * run.rows})
-                )
-                for n in (1, 2)
+                code.index(substitute(address_of(read), corner | {self.row: row})) for row in rows
             )
             spans.append(Span(start, code.index(maximum(end - start, 0))))
-        return spans
+        return _NextBlock(below(run.first + run.rows, self.row.extent), spans)
 
     def _multiply(
         self,
@@ -249,7 +269,7 @@ class Gemm(Product, TiledKernel):
         panel: Size,
         sums: Pointer,
         sums_stride: Size,
-        prefetched: Sequence[Span],
+        upcoming: _NextBlock,
     ) -> None:
         """Takes a panel in parts: several short taps at once, or a long one in pieces."""
         taps, steps = self.tap.extent, tile.arithmetic.steps(self.depth.extent)
@@ -259,11 +279,13 @@ class Gemm(Product, TiledKernel):
         piece = code.index(ceildiv(steps, pieces))
         bundle = max(self.depth_block // steps, 1) if isinstance(steps, int) and steps else 1
         groups = maximum(ceildiv(taps, bundle), 1)
+        end = substitute(address_of(self.right.element), {self.batch: self.batch.extent - 1})
+        end += ceildiv(self.column.extent, tile.width) * taps * steps * tile.step_bytes
         with code.loop(groups) as group, code.loop(pieces) as part:
             tap, done = group * bundle, part * piece
             start = weights + ((panel * taps + tap) * steps + done) * tile.step_bytes
             size = minimum(bundle, taps) * piece * tile.step_bytes
-            share = [span.part(group * pieces + part, groups * pieces) for span in prefetched]
+            share = upcoming.part(group * pieces + part, groups * pieces)
             multiply = functools.partial(
                 Tile.multiply,
                 code=code,
@@ -275,7 +297,7 @@ class Gemm(Product, TiledKernel):
                 table_stride=self.row_block,
                 skip_bytes=done * tile.arithmetic.row_step_bytes,
                 accumulate=group + part,
-                prefetched=share or Span(start + size, size).halves(),
+                prefetched=share.or_else(code, Span(start, size).following(end)),
             )
             count = minimum(piece, steps - done)
             if _widens_panels(tile.arithmetic):

@@ -126,7 +126,7 @@ class Tile:
 
 
 class Span(NamedTuple):
-    """Memory that will soon be needed."""
+    """Memory that will soon be needed. Keep it within its tensor: see `CodeWriter.prefetch`."""
 
     address: Size
     bytes: Size
@@ -136,6 +136,10 @@ class Span(NamedTuple):
         return Span(self.address, self.bytes // 2), Span(
             self.address + self.bytes // 2, self.bytes // 2
         )
+
+    def following(self, end: Size) -> Span:
+        """The next as many bytes, or the last ones before `end`."""
+        return Span(minimum(self.address + self.bytes, end - self.bytes), self.bytes)
 
     def part(self, number: Size, count: Size) -> Span:
         each = self.bytes // count

@@ -207,7 +207,8 @@ class Planar(Kernel):
                     for rows in sorted({height, filters % height or height}):
                         with code.when(below(count, rows + 1) & below(rows - 1, count)):
                             routine = _Sums(rows, vectors, len(taps))
-                            sizes = length, self._layers, layer, block.flat
+                            ahead = minimum(filters - first - rows, rows)
+                            sizes = length, ahead, self._layers, layer, block.flat
                             code.call(routine, *sizes, *operands, *results)
                 with code.loop(count) as i, code.loop(lines) as line:
                     own = at | {self.filter: first + i, self.line: top + line}
@@ -286,7 +287,9 @@ class _Sums:
         for first, count in _in_tiles(code, length, self.vectors):
             self._tile(code, first, count, *operands)
 
-    def _tile(self, code: CodeWriter, first: Size, vectors: int, *operands: Size) -> None:
+    def _tile(
+        self, code: CodeWriter, first: Size, vectors: int, filters_ahead: Size, *operands: Size
+    ) -> None:
         layers, layer_pitch, sums_pitch, staged, distances, weights, pitch, sums, *results = (
             operands
         )
@@ -306,7 +309,7 @@ class _Sums:
             inputs = Pointer(staged, "float32") + (layer * layer_pitch + distance)
             pixels = code.variables([inputs[j] for j in columns])
             if self.filters > 1:  # the next tile's weights follow these
-                code.prefetch((matrix + self.filters * (pitch + step)).address)
+                code.prefetch((matrix + filters_ahead * pitch + self.filters * step).address)
             for i in range(self.filters):
                 weight = code.variable(matrix[i * pitch + step])
                 for pixel, total in zip(pixels, totals[i * vectors :], strict=False):

@@ -18,7 +18,7 @@ from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.expr import Expr, Pointer, address_of, const, fill, lift, where
 from tvm_ep.compiler.ir.quantised import Quantised, known_value
 from tvm_ep.compiler.ir.recurrence import Recurrence, Stage
-from tvm_ep.compiler.ir.sizes import Size, ceildiv, round_up
+from tvm_ep.compiler.ir.sizes import Size, ceildiv, minimum, round_up
 from tvm_ep.compiler.ir.term import substitute
 
 if TYPE_CHECKING:
@@ -133,7 +133,8 @@ class _Run:
             panel = code.index(step % 2 * (panels - 1) + forwards * number)
             start = address_of(stage.weights.element) + panel * panel_bytes
             sums = self.gates + panel * tile.width
-            prefetched = [Span(start + forwards * panel_bytes, panel_bytes)]
+            ahead = forwards * minimum(panels - 1 - number, 1)
+            prefetched = [Span(start + ahead * panel_bytes, panel_bytes)]
             tile.multiply(
                 code,
                 table,

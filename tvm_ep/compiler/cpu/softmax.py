@@ -52,7 +52,7 @@ class RowSoftmax(Softmax, Kernel):
                 code.store(figures[i], peak)
             with code.loop(height) as i:
                 result = substitute(self.store, {self.row: first + i, self.column: 0})
-                following = score(i + block, 0)
+                following = score(minimum(i + block, self.row.extent - 1 - first), 0)
                 upcoming = [x for x in (result, *reads(following)[:1]) if not reads(x.args)]
                 total = exponentiate(code, powers + i * pitch, length, figures[i], upcoming)
                 code.store(figures[i], 1.0 / total)

@@ -94,7 +94,8 @@ class StreamedGemm(Gemm):
                 length = code.index(minimum(depth - block * steps, steps))
                 panels.pack(code, matrix.part(self.depth, block * steps, length))
                 self._point(code, table, run, block * steps)
-                upcoming = functools.partial(_next_part, code, matrix, steps, block, blocks)
+                place = matrix, columns - first - count, steps, block, blocks
+                upcoming = functools.partial(_next_part, code, *place)
                 panels.multiply(code, rows, (0, length), (0, count), block, upcoming)
             with code.loop(run.rows) as i:
                 for j in code.vectors(count, code.width_for(self.value, count)):
@@ -117,14 +118,22 @@ def _multiply_few(code: CodeWriter, rows: Rows, matrix: Matrix) -> None:
 
 
 def _next_part(
-    code: CodeWriter, matrix: Matrix, steps: Size, block: Size, blocks: Size, panel: Size
+    code: CodeWriter,
+    matrix: Matrix,
+    later_columns: Size,
+    steps: Size,
+    block: Size,
+    blocks: Size,
+    panel: Size,
 ) -> list[Span]:
     """What to fetch during the product by one panel."""
     count = matrix.column.extent
     if matrix.element.op != "read":
         return []
     if matrix.is_transposed:
-        start, end = (code.index(address_of(matrix[0, n * count])) for n in (1, 2))
+        first = minimum(count, later_columns)
+        start, end = (code.index(address_of(matrix[0, j])) for j in (first, first + count))
         return list(Span(start, code.index(maximum(end - start, 0))).part(block, blocks).halves())
+    last = matrix.step.extent - 1
     lines = ((block + 1) * steps + panel * _SPANS + i for i in range(_SPANS))
-    return [Span(address_of(matrix[line, 0]), count * 4) for line in lines]
+    return [Span(address_of(matrix[minimum(line, last), 0]), count * 4) for line in lines]

@@ -71,7 +71,7 @@ def emit_transposed(
         store, value = substitute((store, value), dict(zip(others, index, strict=True)))
         corner = {read: strip * side, written: number * side}
         if is_large:
-            ahead = corner | {read: (strip + _SQUARES_AHEAD) * side}
+            ahead = corner | {read: minimum((strip + _SQUARES_AHEAD) * side, read.extent - side)}
             _prefetch(code, [store], ahead, read, side)
             operands = [r for r in reads(value) if {read, written} <= r.axes <= value.axes]
             _prefetch(code, operands, ahead, written, side)

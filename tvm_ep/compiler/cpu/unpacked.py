@@ -47,7 +47,7 @@ def _by_scaled_rows(code: CodeWriter, rows: Rows, matrix: Matrix, group: int) ->
             totals = code.variables([zero] * group, j)
             with code.loop(minimum(steps - run * length, length), run * length) as step:
                 if not is_wide:
-                    matrix.prefetch(code, step + _AHEAD, j)
+                    matrix.prefetch(code, minimum(step + _AHEAD, steps - 1), j)
                 right = code.variable(matrix[step, j].astype(zero.dtype))
                 for left, total in zip(lefts, totals, strict=True):
                     code.assign(total, fma(left[step], right, total))
@@ -68,7 +68,7 @@ def _by_dot_products(code: CodeWriter, rows: Rows, matrix: Matrix, group: int) -
             totals = [code.variables([const(0, dtype)] * group, lane) for _ in range(count)]
             for step in code.masked_vectors(steps, lane):
                 for j, of_column in enumerate(totals):
-                    matrix.prefetch(code, step, first + j + _AHEAD)
+                    matrix.prefetch(code, step, minimum(first + j + _AHEAD, columns - 1))
                     right = code.variable(matrix[step, first + j].astype(dtype))
                     for left, total in zip(lefts, of_column, strict=True):
                         code.assign(total, fma(left[step], right, total))

@@ -135,6 +135,9 @@ class Winograd(TiledKernel):
         point_at_rows(code, table, inputs, pitch, block)
         pixels = Pixels.declare(code, self.pixel, self.inside_input, self.point)
         blocks = shared_blocks(code, tile, self.group.extent, self.tile.extent, block, filters)
+        size = steps * tile.step_bytes
+        end = substitute(address_of(self.weights.element), {self.group: self.group.extent - 1})
+        end += ceildiv(filters, tile.width) * points * size
         with code.flushing_denormals(), blocks as run:
             weights = substitute(address_of(self.weights.element), {self.group: run.batch})
             with code.loop(run.rows) as i:
@@ -142,7 +145,6 @@ class Winograd(TiledKernel):
                 self._transform(code, pixels, inputs + i * pitch, plane)
             with code.loop(run.panels, run.first_panel) as panel:
                 with code.loop(points) as point:
-                    size = steps * tile.step_bytes
                     start = weights + (panel * points + point) * size
                     following = inputs + (point + 1) % points * plane
                     next_inputs = Span(following.address, run.rows * pitch * 4)
@@ -155,7 +157,7 @@ class Winograd(TiledKernel):
                         products + point * tile.width,
                         sums_stride=points * tile.width,
                         skip_bytes=point * plane * 4,
-                        prefetched=(*Span(start + size, size).halves(), next_inputs),
+                        prefetched=(*Span(start, size).following(end).halves(), next_inputs),
                     )
                 with code.loop(run.rows) as i:
                     index = {self.group: run.batch, self.tile: run.first + i}

@@ -386,7 +386,11 @@ class CodeWriter(Values):
         return Pointer(self._name(address), dtype)
 
     def prefetch(self, address: Size) -> None:
-        """Starts to bring a line into the second-level cache. Any address is safe."""
+        """Starts to bring a line into the second-level cache.
+
+        Any address is safe. But on Intel's CPUs one in a page that is not mapped, or not yet
+        touched, costs a walk of the page tables every time.
+        """
         for_reading, second_level, data = (constant(value, "int32") for value in (0, 2, 1))
         pointer = self.raw_pointer(address)
         self.function.add(
