@@ -49,7 +49,8 @@ class Dot:
 
     @property
     def spare_registers(self) -> int:
-        return int(self.result != "total")
+        """For the products, and for the ones by which halves are added together."""
+        return (self.result != "total") + (self.result == "halves" and not self.keeps_halves)
 
     def twin(self) -> Dot:
         """The same products in plain arithmetic, which any CPU runs."""

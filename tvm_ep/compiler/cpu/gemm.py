@@ -13,7 +13,7 @@ from tvm_ep.compiler.backend import Knobs
 from tvm_ep.compiler.cpu.arithmetic import Arithmetic
 from tvm_ep.compiler.cpu.byte_rows import ByteRows, TopBits
 from tvm_ep.compiler.cpu.kernel import TiledKernel
-from tvm_ep.compiler.cpu.microkernel import PanelToFloats, Span, Tile
+from tvm_ep.compiler.cpu.microkernel import PanelToFloats, PanelToHalves, Span, Tile
 from tvm_ep.compiler.cpu.packing import as_lines
 from tvm_ep.compiler.cpu.pieces import Block, finish, panel_columns, shared_blocks, start_of
 from tvm_ep.compiler.cpu.target import Target
@@ -189,7 +189,7 @@ class Gemm(Product, TiledKernel):
         with code.when(~rows.takes_shortcut):
             self._multiply(code, self.tile, *operands)
         if self.shortcut and rows.top_bits:
-            quick = dataclasses.replace(self.tile, arithmetic=self.shortcut)
+            quick = Tile.tallest(code.target, self.shortcut, self.tile.vectors, self.tile.lanes)
             size = self.tap.extent * (self.depth.extent // 4) * quick.line_bytes
             with code.otherwise():
                 self._multiply(code, quick, *operands)
@@ -302,6 +302,9 @@ class Gemm(Product, TiledKernel):
             count = minimum(piece, steps - done)
             if _widens_panels(tile.arithmetic):
                 self._multiply_codes(code, tile, multiply, rows, count, start)
+            elif tile.arithmetic.parts > 1 and not tile.arithmetic.block:
+                lines = minimum(bundle, taps - tap) * count
+                self._multiply_bytes(code, tile, multiply, rows, count, lines, start)
             else:
                 multiply(tile, steps=count, panel=start)
 
@@ -324,6 +327,26 @@ class Gemm(Product, TiledKernel):
             code.call(PanelToFloats(tile), panel, steps, floats.address, levels)
             plain = Tile.tallest(code.target, _FLOAT32, tile.vectors, tile.lanes)
             multiply(plain, steps=steps * block, panel=floats.address)
+
+    def _multiply_bytes(
+        self,
+        code: CodeWriter,
+        tile: Tile,
+        multiply: Callable[..., None],
+        rows: Size,
+        steps: Size,
+        lines: Size,
+        panel: Size,
+    ) -> None:
+        """Likewise, bytes become 16-bit integers. Doing so in registers takes two from the sums."""
+        halves = code.scratch("int32", 2 * self.depth_block * tile.width)
+        short = dataclasses.replace(tile, height=min(tile.height, _FEW_ROWS))
+        with code.when(below(rows, 2 * _FEW_ROWS + 1)):
+            multiply(short, steps=steps, panel=panel)
+        with code.otherwise():
+            code.call(PanelToHalves(tile), panel, lines, halves.address)
+            wide = dataclasses.replace(tile, arithmetic=Arithmetic(tile.arithmetic.dot, "int16"))
+            multiply(wide, steps=2 * steps, panel=halves.address)
 
 
 def _widens_panels(arithmetic: Arithmetic) -> bool:

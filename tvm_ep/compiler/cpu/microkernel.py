@@ -199,10 +199,8 @@ class _Pass:
     def emit_whole(self) -> None:
         if self.tile.arithmetic.block:
             self._in_blocks()
-        elif (
-            self.tile.dtype == "int32"
-        ):  # LLVM would regroup unrolled sums, and run out of registers
-            self._in_one_sum()
+        elif self.tile.dtype == "int32" and self.tile.arithmetic.dot.result == "total":
+            self._in_one_sum()  # LLVM would regroup unrolled sums, and run out of registers
         else:
             self._in_one_sum(min(max(4 * _CACHE_LINE // self.tile.step_bytes, 1), _MOST_UNROLLED))
 
@@ -395,6 +393,22 @@ class PanelToFloats:
                     for part in range(way.parts):
                         place = values[(line * way.parts + part) * tile.width + j]
                         code.store(place, way.operand(word, part, zero, levels) * scale)
+
+
+@dataclass(frozen=True)
+class PanelToHalves:
+    """Some lines of a panel of bytes, as twice as many of 16-bit integers."""
+
+    tile: Tile
+
+    def emit(self, code: CodeWriter, panel: Size, lines: Size, halves: Size) -> None:
+        tile, way = self.tile, self.tile.arithmetic
+        with code.loop(lines) as line:
+            for j in code.vectors(tile.width, tile.lanes):
+                word = code.variable(Pointer(panel, "int32")[line * tile.width + j])
+                for part in range(way.parts):
+                    place = Pointer(halves, "int32")[(line * way.parts + part) * tile.width + j]
+                    code.store(place, way.operand(word, part, None, 0))
 
 
 def point_at_rows(
