@@ -49,10 +49,10 @@ def convolve(
             return _by_channel(x, w, windows, groups, padding)
         return depthwise.convolve(_repeat_channels(x, w.shape[0] // groups), w, windows, padding)
     if label := winograd.workload_of(w, windows, groups):
-        outputs = Knobs(label).get("outputs", winograd.possible_outputs(windows))
+        outputs = Knobs(label).get("outputs", winograd.possible_outputs(w, windows))
         if transforms := winograd.best_transforms(w, windows, groups, outputs):
-            return winograd.convolve(x, w, windows, groups, transforms, label)
-        return _direct(x, w, windows, groups, label)
+            return winograd.convolve(x, w, windows, groups, transforms, label, padding)
+        return _direct(x, w, windows, groups, label, padding)
     is_short = bounds(w.shape[1])[1] < _SHORT_RUN
     if is_short and groups == 1 and last.taps > 1 and last.dilation == 1:
         return _direct(*_join_last_taps(x, w, windows, padding), groups, padding=padding)

@@ -45,9 +45,13 @@ class Pixels:
     dtype: str
 
     @staticmethod
-    def declare(code: CodeWriter, pixel: Row, inside_input: Expr, place: Axis) -> Pixels:
+    def declare(
+        code: CodeWriter, pixel: Row, inside_input: Expr, place: Axis, padding: Value
+    ) -> Pixels:
         table = code.scratch("int64", place.extent)
-        return Pixels(table, start_of(code, pixel, inside_input), place, pixel.element.dtype)
+        return Pixels(
+            table, start_of(code, pixel, inside_input, padding), place, pixel.element.dtype
+        )
 
     def point(self, code: CodeWriter, index: Mapping[Axis, Size]) -> None:
         with code.loop(self.place.extent) as place:
