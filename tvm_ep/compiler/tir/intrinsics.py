@@ -2,9 +2,21 @@
 
 from collections.abc import Sequence
 
+from tvm import tirx
+
 from tvm_ep.compiler.ir.dtypes import DTYPES
 from tvm_ep.compiler.tir.function import Function
-from tvm_ep.compiler.tir.operations import Tir, call, extern, intrinsic, type_of, vector_type
+from tvm_ep.compiler.tir.operations import (
+    Tir,
+    call,
+    cast,
+    constant,
+    extern,
+    intrinsic,
+    shuffle,
+    type_of,
+    vector_type,
+)
 
 _IN_LLVM = {"float32": "float", "int32": "i32", "bfloat16": "bfloat"}
 
@@ -35,6 +47,25 @@ def opaque(function: Function, words: Tir) -> Tir:
         f"ret {vector} %same }}",
     )
     return extern(symbol, vector_type(dtype, lanes), words)
+
+
+def nearest_bytes(function: Function, real: Tir, zero: Tir) -> Tir:
+    """`nearest_code` for whole AVX vectors, whose packing instructions saturate for nothing.
+
+    Converting gives the lowest integer for NaN, and for any number that is out of range.
+    """
+    dtype, lanes = type_of(zero)
+
+    def narrowed(value: Tir, narrow: str) -> Tir:
+        low, high = (constant(DTYPES[narrow].values[end], *type_of(value)) for end in (0, -1))
+        return function.keep(cast(tirx.Min(tirx.Max(value, low), high), narrow))
+
+    ceiling = constant(2.0**15, "float32", lanes)
+    real = function.keep(tirx.Select(tirx.LT(ceiling, real), ceiling, real))
+    vectors = (shuffle([real], range(start, start + 8)) for start in range(0, lanes, 8))
+    whole = [intrinsic("x86.avx.cvt.ps2dq.256", "int32x8", each) for each in vectors]
+    halves = narrowed(shuffle(whole, range(lanes)), "int16")
+    return narrowed(intrinsic("sadd.sat", f"int16x{lanes}", halves, cast(zero, "int16")), dtype)
 
 
 def _through_llvm(

@@ -20,7 +20,7 @@ from tvm_ep.compiler.ir.sizes import (
 from tvm_ep.compiler.ir.term import Term, substitute, walk
 from tvm_ep.compiler.tir import math, operations
 from tvm_ep.compiler.tir.function import Function
-from tvm_ep.compiler.tir.intrinsics import call_on_words, opaque
+from tvm_ep.compiler.tir.intrinsics import call_on_words, nearest_bytes, opaque
 from tvm_ep.compiler.tir.machine import Machine
 from tvm_ep.compiler.tir.operations import OPERATIONS, Tir, constant, spread, vector_type
 from tvm_ep.compiler.tir.scattered_reads import find_runs, read_runs
@@ -163,6 +163,9 @@ class Values:
             return call_on_words(self.function, args[0], args[1], value.dtype, words)
         # Before a polynomial too, so that the recursion does not go through it to reach them.
         operands = [self.value(arg, lanes) for arg in args]
+        is_whole_avx = self.target.lanes() == 8 and lanes % 8 == 0
+        if op == "code" and value.dtype in ("uint8", "int8") and is_whole_avx:
+            return nearest_bytes(self.function, *operands)
         if op not in (*OPERATIONS, "cast", "reinterpret"):
             return self.value(math.expand(op, args))
         if op == "cast":

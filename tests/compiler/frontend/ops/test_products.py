@@ -45,6 +45,16 @@ def test_quantisation_sends_ties_to_even_and_saturates():
     check_node("QuantizeLinear", x, *operands, axis=0)
 
 
+@pytest.mark.parametrize("target", sorted(set(TARGETS)))
+@pytest.mark.parametrize("zero", [np.uint8(0), np.uint8(201), np.int8(-77)])
+def test_whole_vectors_are_quantised_alike(zero, target):
+    edges = [0.5, 1.5, -2.5, 53.5, 255.5, 32767, -32769, 3e9, -3e9, np.inf, -np.inf, np.nan]
+    x, limits = np.resize(np.float32(edges), 123), np.iinfo(zero.dtype)
+    model, feeds = node_model("QuantizeLinear", x, Weight(np.float32(1)), Weight(zero))
+    want = np.fmin(np.fmax(np.rint(x) + zero, limits.min), limits.max)
+    np.testing.assert_array_equal(tvm_session(model, target=target).run(None, feeds)[0], want)
+
+
 def test_dynamic_quantisation_is_exactly_orts():
     model, feeds = node_model("DynamicQuantizeLinear", random(20_000), outputs=3, symbolic=True)
     others = [random(20_000) * 10**n + n for n in range(-3, 4)]
