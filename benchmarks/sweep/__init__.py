@@ -27,6 +27,8 @@ _BEHIND, _LEVEL = 0.85, 1.0
 _TURN_S, _ROUNDS = 0.004, 3
 _TIMEOUT_S = 300
 _TOLERANCE, _NARROW_TOLERANCE = 1e-4, 5e-2
+# Without VNNI, ORT's sums of bytes saturate. It is timed as it comes, and is the reference with this.
+_UNSATURATED = {"session.x64quantprecision": "1"}
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,8 @@ def examine(name: str, threads: int, options: Mapping[str, str], with_profile: b
     model, feeds = drawing.draw(name)
     finding, source = Finding(name, drawing.describe(model, feeds)), model.SerializeToString()
     try:
-        want = (theirs := sessions.on_cpu(source, threads)).run(None, feeds)
+        theirs = sessions.on_cpu(source, threads)
+        want = sessions.on_cpu(source, threads, _UNSATURATED).run(None, feeds)
     except Exception:  # ORT has no kernel for this type, so there is nothing to compare with
         return finding
     ours = sessions.on_tvm(source, threads, options)
