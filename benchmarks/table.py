@@ -82,7 +82,8 @@ def _published_extras(name: str) -> Sequence[str]:
         return EXTRAS
     if name in zoo.GROUPS["float32"]:
         return "high", "openvino"
-    return ("openvino",) if name in zoo.GROUPS["int8"] else ()
+    is_readable = not name.endswith("_qop")  # OpenVINO refuses QLinearConv's scales by channel
+    return ("openvino",) if name in zoo.GROUPS["int8"] and is_readable else ()
 
 
 def measure(name: str, plan: Plan) -> list[Row]:
