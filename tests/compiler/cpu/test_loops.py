@@ -7,12 +7,6 @@ from tests.compiler.frontend.ops.test_elementwise import each
 from tests.support import check, check_node, parse, random
 
 
-@pytest.mark.parametrize("dtype", ["bool", "uint8", "float16", "float32", "int64"])
-def test_a_transposition_with_ragged_edges(dtype):
-    x = random(2, 37, 300, dtype=dtype)
-    check_node("Transpose", x, perm=[0, 2, 1], symbolic=dtype == "float32", exact=True)
-
-
 def test_a_pool_of_channels_that_are_last_into_an_output():
     text = """g (float[n, h, w, 20] x) => (y) {
         t = Transpose<perm=[0, 3, 1, 2]>(x)

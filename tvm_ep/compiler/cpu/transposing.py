@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tvm_ep.compiler.cpu.squares import NARROWEST, PART_BYTES, SQUARES_AHEAD, Rectangle, Squares
 from tvm_ep.compiler.ir.axes import is_dense_along, reads
 from tvm_ep.compiler.ir.expr import (
     FALSE,
     Expr,
-    Pointer,
     address_of,
     below,
     lift,
     reductions,
     where,
 )
-from tvm_ep.compiler.ir.sizes import Axis, Size, bounds, ceildiv, minimum, product, stride
+from tvm_ep.compiler.ir.sizes import Axis, Size, bounds, ceildiv, maximum, minimum, product, stride
 from tvm_ep.compiler.ir.term import substitute
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
-_NARROWEST = 4  # below it, gathering is cheaper than transposing
 _RUN = 128  # elements: long enough to stream, and few enough lines to stay in the cache
-_SQUARES_AHEAD = 2
-_BYTES_IN_A_SQUARE = 16  # along a side: x86's byte shuffles stay within that many
 _CARRIERS = {1: "uint8", 2: "uint16", 4: "float32", 8: "float64"}  # by their size
 
 
@@ -36,7 +32,7 @@ def axis_to_read_along(value: Expr, axes: Sequence[Axis]) -> Axis | None:
     """The axis along which the operands are dense, if they would be gathered along the last."""
     *others, last = axes
     moving = tuple(read for read in reads(value) if last in read.axes)
-    if bounds(last.extent)[1] < _NARROWEST:
+    if bounds(last.extent)[1] < NARROWEST:
         return None
     most_axes = max((len(read.axes) for read in moving), default=0)
     if any(stride(r.args[1], last) == 1 and len(r.axes) == most_axes > 1 for r in moving):
@@ -46,7 +42,8 @@ def axis_to_read_along(value: Expr, axes: Sequence[Axis]) -> Axis | None:
     for axis in others:
         # Any other reduction is better computed once, outside the loops that it ignores.
         are_elementwise = all({axis, last} <= each.axes for each in reductions(value))
-        if bounds(axis.extent)[1] > _NARROWEST and is_dense_along(moving, axis) and are_elementwise:
+        is_long = bounds(axis.extent)[1] >= NARROWEST + (value.op != "read")
+        if is_long and is_dense_along(moving, axis) and are_elementwise:
             return axis
     return None
 
@@ -57,25 +54,53 @@ def emit_transposed(
     """The inner loop takes a run of the written axis: scattered stores cost more than loads."""
     written, itemsize = axes[-1], np.dtype(value.dtype).itemsize
     others = [axis for axis in axes[:-1] if axis is not read]
-    side = _BYTES_IN_A_SQUARE if itemsize == 1 else code.target.lanes(max(itemsize, 4))
-    while side > _NARROWEST and side // 2 >= min(bounds(a.extent)[1] for a in (read, written)):
+    longest = side = PART_BYTES if itemsize == 1 else code.target.lanes(max(itemsize, 4))
+    while side > NARROWEST and side // 2 >= min(bounds(a.extent)[1] for a in (read, written)):
         side //= 2
     is_large = bounds(product(a.extent for a in axes))[1] * itemsize > code.target.cache_bytes // 2
-    squares, per_run = ceildiv(written.extent, side), _RUN // side
-    extents = [*(axis.extent for axis in others), ceildiv(squares, per_run)]
+    # The last square overlaps its neighbour, unless the result may have replaced an operand.
+    may_overlap = all(each.args[1] != store.args[1] for each in reads(value))
+    runs = maximum(written.extent // _RUN, 1)
+    extents = [*(axis.extent for axis in others), runs]
     with (
+        code.when(below(0, written.extent)),
         code.shared(extents, ceildiv(read.extent, side)) as ((*index, run), start, count),
-        code.loop(count, start) as strip,
-        code.loop(minimum(squares - run * per_run, per_run), run * per_run) as number,
     ):
         store, value = substitute((store, value), dict(zip(others, index, strict=True)))
-        corner = {read: strip * side, written: number * side}
-        if is_large:
-            ahead = corner | {read: minimum((strip + _SQUARES_AHEAD) * side, read.extent - side)}
-            _prefetch(code, [store], ahead, read, side)
-            operands = [r for r in reads(value) if {read, written} <= r.axes <= value.axes]
-            _prefetch(code, operands, ahead, written, side)
-        _move_square(code, store, value, read, written, corner, side)
+        first = run * _RUN
+        width = code.integer(where(below(run, runs - 1), lift(_RUN), written.extent - first))
+        pitches = _pitch(value, read, written), _pitch(store, written, read)
+        if pitches[0] is not None and pitches[1] is not None:
+            top = code.index(_not_beyond(start * side, read.extent, side))
+            height = minimum((start + count) * side, read.extent) - top
+            source, destination = (
+                substitute(address_of(each), {read: top, written: first}) for each in (value, store)
+            )
+            routine = Rectangle.of(
+                _CARRIERS[itemsize], longest, read.extent, written.extent, is_large
+            )
+            code.call(routine, height, width, source, pitches[0], destination, pitches[1])
+            return
+        with code.loop(count, start) as strip, code.loop(ceildiv(width, side)) as number:
+            corner = {read: strip * side, written: first + number * side}
+            if is_large:
+                ahead = minimum((strip + SQUARES_AHEAD) * side, read.extent - side)
+                _prefetch(code, [store], corner | {read: ahead}, read, side)
+                operands = [r for r in reads(value) if {read, written} <= r.axes <= value.axes]
+                _prefetch(code, operands, corner | {read: ahead}, written, side)
+            if may_overlap:
+                corner = {a: code.index(_not_beyond(i, a.extent, side)) for a, i in corner.items()}
+            _move_square(code, store, value, read, written, corner, side, may_overlap)
+
+
+def _pitch(place: Expr, along: Axis, across: Axis) -> Size | None:
+    """From one row to the next, if they are vectors in memory."""
+    is_dense = place.op == "read" and stride(place.args[1], along) == 1
+    return stride(place.args[1], across) if is_dense else None
+
+
+def _not_beyond(start: Size, extent: Size, side: int) -> Size:
+    return start if extent % side == 0 else maximum(minimum(start, extent - side), 0)
 
 
 def can_transpose(value: Expr) -> bool:
@@ -111,19 +136,21 @@ def _move_square(
     written: Axis,
     corner: dict[Axis, Size],
     side: int,
+    overlaps: bool = False,
 ) -> None:
-    """Values that must be computed go through scratch, as do the squares at the edges."""
+    """Values that must be computed go through scratch, as do squares that are not whole."""
     square, itemsize = code.scratch(value.dtype, side * side), np.dtype(value.dtype).itemsize
     height, width = (
-        side if axis.extent % side == 0 else minimum(axis.extent - corner[axis], side)
+        side
+        if axis.extent % side == 0
+        else minimum(axis.extent - (0 if overlaps else corner[axis]), side)
         for axis in (read, written)
     )
     is_whole = below(side - 1, height) & below(side - 1, width)
 
     def rows_of(place: Expr, along: Axis, across: Axis) -> tuple[Expr, Size, Size]:
         """Whether the square's rows are vectors in memory; then their address and pitch."""
-        pitch = stride(place.args[1], across) if place.op == "read" else None
-        if pitch is None or stride(place.args[1], along) != 1:
+        if (pitch := _pitch(place, along, across)) is None:
             return FALSE, square.address, side
         address = where(is_whole, lift(substitute(address_of(place), corner)), square.address)
         return is_whole, code.integer(address), code.integer(where(is_whole, lift(pitch), side))
@@ -134,46 +161,8 @@ def _move_square(
         for i in code.vectors(height, side):
             at = {read: corner[read] + i, written: corner[written] + j}
             code.store(square[j * side + i], substitute(value, at))
-    code.call(_Transpose(_CARRIERS[itemsize], side), *source, *destination)
+    code.call(Squares(_CARRIERS[itemsize], side), *source, *destination)
     with code.when(~is_written_in_place), code.loop(height) as i:
         for j in code.vectors(width, side):
             at = {read: corner[read] + i, written: corner[written] + j}
             code.store(substitute(store, at), square[i * side + j])
-
-
-@dataclass(frozen=True)
-class _Transpose:
-    """A square, which may be its own destination."""
-
-    dtype: str
-    side: int
-
-    def emit(self, code: CodeWriter, *arguments: Size) -> None:
-        source, source_pitch, destination, destination_pitch = arguments
-        side, lane = self.side, code.lane(self.side, self.side)
-        rows = code.variables(
-            [Pointer(source, self.dtype)[i * source_pitch + lane] for i in range(side)]
-        )
-        for block in (side >> shift for shift in range(1, side.bit_length())):
-            rows = self._zip(code, rows) if self.dtype == "uint8" else self._swap(code, rows, block)
-        for i, row in enumerate(rows):
-            code.store(Pointer(destination, self.dtype)[i * destination_pitch + lane], row)
-
-    def _swap(self, code: CodeWriter, rows: list[Expr], block: int) -> list[Expr]:
-        """The off-diagonal blocks of one size."""
-        upper = [j - block + self.side if j & block else j for j in range(self.side)]
-        lower = [j + block for j in upper]
-        return [
-            code.shuffle(rows[i & ~block], rows[i | block], lower if i & block else upper)
-            for i in range(self.side)
-        ]
-
-    def _zip(self, code: CodeWriter, rows: list[Expr]) -> list[Expr]:
-        """Interleaves the two halves, which for bytes is one instruction a row."""
-        half = self.side // 2
-        picks = [j // 2 + j % 2 * self.side for j in range(2 * self.side)]
-        return [
-            code.shuffle(rows[i], rows[i + half], picks[start : start + self.side])
-            for i in range(half)
-            for start in (0, self.side)
-        ]
