@@ -110,6 +110,7 @@ def _as_gemm(a: Tensor, b: Tensor, shape: Shape) -> Gemm:
 def multiply_blocked(a: Tensor, weights: Quantised, shape: Shape) -> Tensor:
     depth, stored = weights.codes.static_shape[0], unsigned(weights.bits)
     block = weights.block or next((size for size in _EVEN_BLOCKS if depth % size == 0), 64)
+    block = min([block, *(size for size in _EVEN_BLOCKS if size >= depth)])  # the rest is padding
     zero = known_value(weights.zero)
     common = int(zero) if zero is not None and zero in stored.values else None
     if weights.rounds_rows:
