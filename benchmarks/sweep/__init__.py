@@ -27,7 +27,7 @@ _BEHIND, _LEVEL = 0.85, 1.0
 _TURN_S, _ROUNDS = 0.004, 3
 _TIMEOUT_S = 300
 _TOLERANCE, _NARROW_TOLERANCE = 1e-4, 5e-2
-# Without VNNI, ORT's sums of bytes saturate. It is timed as it comes, and is the reference with this.
+# Without VNNI, ORT's sums of bytes saturate. It is timed so, and is the reference with this.
 _UNSATURATED = {"session.x64quantprecision": "1"}
 
 

@@ -7,7 +7,10 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from tvm_ep.compiler.backend import Kernel
+from tvm_ep.compiler.cpu.boxes import boxes
 from tvm_ep.compiler.cpu.columns import column_reductions, emit_by_rows
 from tvm_ep.compiler.cpu.sliding import SlidingWindow
 from tvm_ep.compiler.cpu.transposing import axis_to_read_along, emit_transposed
@@ -42,6 +45,7 @@ _MANY_ROWS = 64
 _TINY_ROW = 4
 _LONG_ROW = 1024
 _SHORT_REDUCTION = 8
+_SHORTEST_COPY = 128  # elements, that are worth a call
 
 
 @dataclass(frozen=True)
@@ -57,11 +61,15 @@ class VectorLoops(Loops, Kernel):
         return steps * (_COST_OF_A_PASS + min(terms, 32)) if self.axes else 0
 
     def emit(self, code: CodeWriter) -> None:
-        both, axes = merge_axes(*split_axes((self.store, self.value), self.axes))
+        for box in boxes((self.store, self.value), self.axes):
+            self._emit_box(code, *merge_axes(*split_axes(*box)))
+
+    def _emit_box(self, code: CodeWriter, both: tuple[Expr, Expr], axes: list[Axis]) -> None:
         if not axes:
             code.store(*both)
             return
-        if across := axis_to_read_along(both[1], axes):
+        joined = _with_last_axes_joined(both, axes)
+        if not joined and (across := axis_to_read_along(both[1], axes)):
             emit_transposed(code, *both, axes, across)
             return
         if down_columns := column_reductions(code, both[1], axes[-1]):
@@ -70,7 +78,7 @@ class VectorLoops(Loops, Kernel):
         if window := SlidingWindow.find(both[1], axes[-1]):
             window.emit(code, *both, axes)
             return
-        if joined := _with_last_axes_joined(both, axes):
+        if joined:
             width = math.lcm(typical(axes[-1].extent), code.lanes)
             both, axes = joined
         else:
@@ -94,6 +102,10 @@ class VectorLoops(Loops, Kernel):
                 code.hoist(both[1])
                 both = substitute(both, {axis: loops.enter_context(code.loop(axis.extent))})
             code.hoist(both[1])
+            if _is_narrow_copy(both, last):
+                start, count = code.share(last.extent) if split else (0, last.extent)
+                code.copy(*substitute(both, {last: start}), count)
+                return
             for position in code.vectors(last.extent, width, split):
                 code.store(*substitute(both, {last: position}))
 
@@ -109,6 +121,13 @@ class VectorLoops(Loops, Kernel):
             is_nearly_dense = any(is_nearly_dense_along(tuple(inner), axis) for axis in long_axes)
             return 1 if is_narrow and is_nearly_dense else code.wide
         return 1 if any(is_dense_along(tuple(inner), axis) for axis in long_axes) else code.lanes
+
+
+def _is_narrow_copy(both: tuple[Expr, Expr], last: Axis) -> bool:
+    """Of elements that would fill only a part of each vector."""
+    is_dense = all(each.op == "read" and stride(each.args[1], last) == 1 for each in both)
+    is_narrow = np.dtype(both[0].dtype).itemsize < 4
+    return is_dense and is_narrow and bounds(last.extent)[1] >= _SHORTEST_COPY
 
 
 def _with_last_axes_joined(

@@ -7,10 +7,11 @@ line then need no mask, and overlapping windows share that first part of their w
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tvm_ep.compiler.cpu.boxes import as_bound, conjuncts
 from tvm_ep.compiler.ir.axes import reads
 from tvm_ep.compiler.ir.expr import TRUE, Expr, apply, guarded, identity_of, node, reductions
 from tvm_ep.compiler.ir.sizes import Axis, Size, ceildiv, maximum, minimum, round_up, stride
@@ -97,21 +98,11 @@ def _split_bounds(condition: Expr, column: Axis) -> tuple[Size, Size, Expr]:
     """The range of columns that it allows in every line, and the rest of it."""
     first: Size = 0
     end, rest = column.extent, TRUE
-    for part in _conjuncts(condition):
-        is_bound = part.op == "negative" and part.axes == {column}
-        slope = stride(part.args[0], column) if is_bound else None
-        if slope == 1:
-            end = minimum(end, column - part.args[0])
-        elif slope == -1:
-            first = maximum(first, part.args[0] + column + 1)
-        else:
+    for part in conjuncts(condition):
+        if not (bound := as_bound(part, column)):
             rest &= part
+        elif bound[1]:
+            end = minimum(end, bound[0])
+        else:
+            first = maximum(first, bound[0])
     return first, end, rest
-
-
-def _conjuncts(condition: Expr) -> Iterator[Expr]:
-    if condition.op == "and":
-        for part in condition.args:
-            yield from _conjuncts(part)
-    else:
-        yield condition

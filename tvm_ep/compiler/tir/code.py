@@ -17,6 +17,7 @@ from tvm_ep.compiler.ir.expr import (
     TRUE,
     Expr,
     Pointer,
+    address_of,
     apply,
     below,
     identity_of,
@@ -373,6 +374,14 @@ class CodeWriter(Values):
     def store(self, place: Expr, value: Expr) -> None:
         self.next_statement()
         self.write(place, value)
+
+    def copy(self, destination: Expr, source: Expr, count: Size) -> None:
+        """That many elements, from those two on."""
+        self.next_statement()
+        pointers = (self.raw_pointer(address_of(each)) for each in (destination, source))
+        size = self.size(count * np.dtype(source.dtype).itemsize)
+        is_volatile = constant(False, "bool")
+        self.function.add(operations.intrinsic("memmove", "void", *pointers, size, is_volatile))
 
     def scratch(self, dtype: str, count: Size) -> Pointer:
         """Declares a layer-scope tensor of this task's own. The planner places it in the arena."""

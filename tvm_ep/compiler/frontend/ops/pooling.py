@@ -20,12 +20,13 @@ from tvm_ep.compiler.ir.expr import (
     reduce,
     where,
 )
-from tvm_ep.compiler.ir.graph import Derivation, Tensor, sizes
+from tvm_ep.compiler.ir.graph import Derivation, Tensor, current, sizes
 from tvm_ep.compiler.ir.sizes import Shape, Size, ceildiv, maximum, minimum, ravel, unravel
 from tvm_ep.compiler.ir.tensors import compute, pointwise, reduced
 from tvm_ep.compiler.ir.windows import Window, sources
 
 _COST_OF_A_PASS = 4  # in taps
+_MOST_SLIDING_TAPS = 16  # up to which a pass over planes shares the work of overlapping windows
 
 
 def _pool(
@@ -45,10 +46,11 @@ def _pool(
 
 
 def _plain_pool(kind: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """Large windows that overlap are taken an axis at a time."""
+    """Large windows that overlap are taken an axis at a time, except in an input's planes."""
     overlaps = [each.taps / each.stride for each in windows]
     passes = [windows]
-    if math.prod(overlaps) > sum(overlaps) + _COST_OF_A_PASS:
+    slides = x in current().inputs and max(each.taps for each in windows) <= _MOST_SLIDING_TAPS
+    if math.prod(overlaps) > sum(overlaps) + _COST_OF_A_PASS and not slides:
         shapes = [
             (*(w.outputs for w in windows[:n]), *x.shape[2 + n :]) for n in range(len(windows))
         ]
