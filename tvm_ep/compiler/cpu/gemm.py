@@ -195,19 +195,22 @@ class Gemm(Product, TiledKernel):
                 self._multiply(code, quick, *operands)
                 rows.top_bits.multiply(quick, rows.weights + panel * size, sums, pitch)
 
+    @property
+    def _pitch_of_plain_result(self) -> Size | None:
+        """If the sums can go straight there. A copy would be much of a shallow product's time."""
+        assert self.tile is not None
+        offset, is_plain = self.store.args[1], self.value is accumulator(self.tile.dtype)
+        is_shallow = bounds(self.tap.extent * self.depth.extent)[1] <= _SHALLOW
+        is_dense = stride(offset, self.column) == 1 and self.is_stored is TRUE
+        return stride(offset, self.row) if is_plain and is_shallow and is_dense else None
+
     def _place_of_sums(
         self, code: CodeWriter, run: Block, first: Size, count: Size, scratch: Pointer
     ) -> tuple[Expr, Pointer, Size]:
-        """Whether they go straight into the result; then where, and the stride of their rows.
-
-        Copying them there would be much of a shallow product's time.
-        """
+        """Whether they go straight into the result; then where, and the stride of their rows."""
         assert self.tile is not None
-        offset, width = self.store.args[1], self.tile.width
-        pitch, is_plain = stride(offset, self.row), self.value is accumulator(scratch.dtype)
-        is_shallow = bounds(self.tap.extent * self.depth.extent)[1] <= _SHALLOW
-        is_dense = stride(offset, self.column) == 1 and self.is_stored is TRUE
-        if pitch is None or not (is_plain and is_shallow and is_dense):
+        pitch, width = self._pitch_of_plain_result, self.tile.width
+        if pitch is None:
             return FALSE, scratch, width
         corner = {self.batch: run.batch, self.row: run.first, self.column: first}
         is_whole, start = below(width - 1, count), substitute(address_of(self.store), corner)

@@ -18,7 +18,7 @@ from tvm_ep.compiler.cpu.panels import Matrix, Panels, Rows
 from tvm_ep.compiler.cpu.pieces import Block, finish, shared_blocks
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.cpu.unpacked import multiply_unpacked
-from tvm_ep.compiler.ir.expr import TRUE, Pointer, address_of, below, lift
+from tvm_ep.compiler.ir.expr import TRUE, Pointer, address_of, below, lift, where
 from tvm_ep.compiler.ir.graph import Tensor
 from tvm_ep.compiler.ir.sizes import Size, bounds, ceildiv, maximum, minimum, typical
 from tvm_ep.compiler.ir.term import parts, substitute
@@ -60,7 +60,8 @@ class StreamedGemm(Gemm):
         if matrix.is_transposed:
             return minimum(depth, lines), 1
         is_tall = minimum(maximum(rows - _FEW_ROWS, 0), 1)
-        steps = minimum(depth, _SHALLOW + (_DEEP - _SHALLOW) * is_tall)
+        most = _SHALLOW + (_DEEP - _SHALLOW) * is_tall
+        steps = depth if bounds(depth)[1] <= 2 * _SHALLOW else minimum(depth, most)
         panels = lines // maximum(minimum(rows, self.row_block), steps)
         return steps, maximum(minimum(panels, ceildiv(self.column.extent, tile.width)), 1)
 
@@ -75,6 +76,8 @@ class StreamedGemm(Gemm):
         sums = code.scratch(tile.dtype, minimum(self.row.extent, self.row_block) * pitch)
         extents = self.batch.extent, self.row.extent, self.row_block, columns
         is_packed = below(_UNPACKED_ROWS[whole.is_transposed], self.row.extent)
+        is_one_block = steps == depth and not whole.is_transposed
+        result_pitch = self._pitch_of_plain_result if is_one_block else None
         with (
             shared_blocks(code, tile, *extents) as run,
             code.loop(ceildiv(run.panels, most_panels)) as part,
@@ -86,6 +89,9 @@ class StreamedGemm(Gemm):
             matrix = dataclasses.replace(whole, element=substitute(whole.element, here))
             matrix = matrix.part(self.column, first, count)
             rows, blocks = Rows(table, run.rows, sums, pitch), maximum(ceildiv(depth, steps), 1)
+            stored: Size = 0  # columns whose sums go straight into the result
+            if result_pitch is not None:
+                stored = code.integer(where(is_packed, lift(count // tile.width * tile.width), 0))
             if is_packed is not TRUE:
                 with code.when(~is_packed):
                     self._point(code, table, run, 0)
@@ -96,16 +102,32 @@ class StreamedGemm(Gemm):
                 self._point(code, table, run, block * steps)
                 place = matrix, columns - first - count, steps, block, blocks
                 upcoming = functools.partial(_next_part, code, *place)
-                panels.multiply(code, rows, (0, length), (0, count), block, upcoming)
+                if result_pitch is not None:
+                    corner = here | {self.row: run.first, self.column: first}
+                    result = Pointer(substitute(address_of(self.store), corner), tile.dtype)
+                    _multiply_by_bands(
+                        code, panels, Rows(table, run.rows, result, result_pitch), stored
+                    )
+                panels.multiply(code, rows, (0, length), (stored, count - stored), block, upcoming)
             with code.loop(run.rows) as i:
-                for j in code.vectors(count, code.width_for(self.value, count)):
-                    at = here | {self.row: run.first + i, self.column: first + j}
+                for j in code.vectors(count - stored, code.width_for(self.value, count)):
+                    at = here | {self.row: run.first + i, self.column: first + stored + j}
                     finish(code, self, at, sums[i * pitch + j])
 
     def _point(self, code: CodeWriter, table: Pointer, run: Block, depth: Size) -> None:
         with code.loop(run.rows) as i:
             at = {self.batch: run.batch, self.tap: 0, self.row: run.first + i, self.depth: depth}
             code.store(table[i], lift(substitute(address_of(self.left.element), at)))
+
+
+def _multiply_by_bands(code: CodeWriter, panels: Panels, rows: Rows, columns: Size) -> None:
+    """A few rows of the result at a time, so that the hardware can follow their stores."""
+    height = panels.tile.height
+    with code.loop(ceildiv(rows.count, height)) as band:
+        top = band * height
+        count = minimum(rows.count - top, height)
+        own = Rows(rows.table + top, count, rows.sums + top * rows.pitch, rows.pitch)
+        panels.multiply(code, own, (0, panels.steps), (0, columns))
 
 
 def _multiply_few(code: CodeWriter, rows: Rows, matrix: Matrix) -> None:
