@@ -29,6 +29,7 @@ from tvm_ep.compiler.ir.sizes import (
     Size,
     ceildiv,
     product,
+    typical,
     unravel,
 )
 from tvm_ep.compiler.ir.tensors import (
@@ -55,6 +56,7 @@ _WORTHWHILE_FOR_BYTES = 0.7  # which the direct convolution multiplies four at a
 _LONGEST_BLOCK = 64  # of 16-bit integers
 _MOST_GROWTH = 2.5  # of a large weight's memory, by being transformed
 _LARGE_WEIGHT = 1 << 20  # bytes
+_LIKELY_SAMPLES, _LIKELY_FRAMES = 2048, 128
 
 
 def _group_size(w: Tensor, groups: int) -> tuple[int, int]:
@@ -120,8 +122,10 @@ def best_transforms(
     """Those that the knob asks for, or else the cheapest. None where direct is best."""
     filters, channels = _group_size(w, groups)
     filters = -(-filters // 8) * 8
-    # Networks halve an image as they double its channels.
-    guess = 128 if len(windows) == 1 else min(max(3584 // (groups * channels), 7), 56)
+    if len(windows) == 1:  # after long strides, such as an STFT's, a signal may be a few frames
+        guess = min(max(typical(windows[0].outputs, _LIKELY_SAMPLES), 1), _LIKELY_FRAMES)
+    else:  # networks halve an image as they double its channels
+        guess = min(max(3584 // (groups * channels), 7), 56)
     extents = [each.outputs if isinstance(each.outputs, int) else guess for each in windows]
 
     def cost(transforms: Sequence[Transform]) -> float:
