@@ -13,7 +13,17 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 import tvm_ep
 from tests.provider.models import broadcast, dense, matrix, rows, session_options
 from tests.provider.test_claims import both_ways, branches
-from tests.support import assert_close, assert_on_tvm, check, parse, random, tvm_session
+from tests.support import (
+    Weight,
+    assert_close,
+    assert_on_tvm,
+    check,
+    check_node,
+    parse,
+    random,
+    tvm_session,
+)
+from tvm_ep.compiler.frontend.signature import ANY
 
 
 def packed(session):
@@ -114,3 +124,9 @@ def test_the_process_holds_one_copy_for_any_number_of_sessions(tmp_path):
     assert one - start == pytest.approx(1, abs=0.2)  # ours, and not ORT's as well
     assert three - one < 0.2
     assert memory() - start < 0.2
+
+
+@pytest.mark.parametrize("dtype", ANY)
+def test_a_weight_of_any_type_arrives_whole(dtype):
+    x, weight = random(2, 300, dtype=dtype), Weight(random(3, 300, dtype=dtype))
+    check_node("Concat", x, weight, axis=0, exact=True)

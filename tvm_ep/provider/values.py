@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 from ctypes import byref, c_bool, c_char_p, c_int, c_int64, c_size_t
 from enum import IntEnum
 from pathlib import Path
@@ -104,7 +105,7 @@ def view(value: Handle) -> Array:
     """A view of ORT's memory. Of a type narrower than a byte, it is the flat, packed bytes."""
     tensor, data = header(value), raw_data(value)
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-    if any(narrow in dtype.name for narrow in ("int4", "int2", "float4", "float6")):
+    if re.fullmatch(r"u?int[24]|float[46]_\w+", dtype.name):
         return data
     return data.view(dtype).reshape(tensor.dims)
 
