@@ -42,6 +42,9 @@ _REFUSALS = {
     "`Exp` and `Tanh` of large float64 tensors": "Tanh(wide)",
     "`Mod` of large float tensors": "Mod<fmod=1>(x, x)",
     "`auto_pad` with dilation": 'Conv<auto_pad="SAME_UPPER", dilations=[2, 2]>(x, kernel)',
+    "`auto_pad` with a stride far longer than the kernel": (
+        'AveragePool<auto_pad="SAME_UPPER", kernel_shape=[1, 1], strides=[9, 9]>(x)'
+    ),
     "`Dropout` that may be training": 'Dropout(x, "", flag)',
     "`BatchNormalization` in training": "BatchNormalization<training_mode=1>(x)",
     "`If` whose sides differ in shape; they run on TVM": f"If<{_BRANCHES}>(flag)",

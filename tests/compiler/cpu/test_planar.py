@@ -72,3 +72,8 @@ def test_one_pointwise_filter_is_a_plain_reduction():
     with channels("in planes"):
         session = check_node("Conv", x, Weight(w), Weight(random(1)), symbolic=True)
     assert not any(call.workload for call in session.report().calls)
+
+
+def test_grouped_filters_that_are_an_input_are_transposed_in_planes():
+    with channels("in planes"):
+        check_node("ConvTranspose", random(1, 2, 7, 5), random(2, 2, 4, 3), group=2, strides=[3, 2])

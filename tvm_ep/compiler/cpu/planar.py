@@ -42,7 +42,7 @@ from tvm_ep.compiler.ir.sizes import (
     stride,
     unravel,
 )
-from tvm_ep.compiler.ir.tensors import arithmetic, at_load, reduced, reshape
+from tvm_ep.compiler.ir.tensors import arithmetic, in_row_major, reduced, reshape
 from tvm_ep.compiler.ir.term import substitute
 from tvm_ep.compiler.ir.windows import Window, sources
 from tvm_ep.compiler.tir.machine import Machine
@@ -401,7 +401,9 @@ def convolve(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Te
     at = sources(others, unravel(slab, slabs), unravel(slab_tap, slab_taps))
     inputs = unravel(input_column, x.shape[2:]) if is_flat else (*at, input_line, input_column)
     outputs = unravel(output, y.shape[2:]) if is_flat else (*unravel(slab, slabs), line, output)
-    matrix = at_load(reshape(w, (w.shape[0], depth.extent)))
+    matrix = reshape(w, (w.shape[0], depth.extent))
+    if w not in current().inputs:  # the filters of a view may be unevenly spaced
+        matrix = in_row_major(matrix)
     current().add(
         Planar(
             y[(image, group * filters + filter_, *outputs)],

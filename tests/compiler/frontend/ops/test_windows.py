@@ -125,3 +125,18 @@ def test_pytorchs_group_normalisation_after_a_convolution():
         bias=random(3),
     )
     check(model, {"x": random(2, 8, 5, 7)}, {"x": random(1, 8, 33, 2)})
+
+
+def test_a_symmetric_coordinate_that_is_almost_whole_is_rounded_as_in_ort():
+    attributes = {"coordinate_transformation_mode": "half_pixel_symmetric", "nearest_mode": "floor"}
+    for length in (17, 23, 35):
+        check_node("Resize", random(3, 5), None, None, [3, length], exact=True, **attributes)
+
+
+def test_same_padding_that_would_be_negative_is_left_to_ort():
+    model = parse(
+        """g (float[1, 32, 64, 64] x) => (y) {
+            a = Tanh(x)
+            y = AveragePool<auto_pad="SAME_UPPER", kernel_shape=[1, 1], strides=[4, 4]>(a) }"""
+    )
+    check(model, {"x": random(1, 32, 64, 64)}, on_cpu=["AveragePool"])

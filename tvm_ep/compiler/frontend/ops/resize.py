@@ -1,4 +1,4 @@
-"""Resize and Upsample, an axis at a time. Coordinates are computed in float32, as in ORT."""
+"""Resize and Upsample, an axis at a time. Coordinates are rounded just as in ORT."""
 
 import functools
 import math
@@ -50,9 +50,11 @@ class _Stretch:
         centred = (x + 0.5) / self.scale - 0.5
         span, cropped = old - 1.0, _real(end) - start
         in_region = span * start + x * cropped * span / (new - 1.0)
+        offset = old / 2.0 * (1.0 - new / (self.scale * old))
+        shift, place, scale = (each.astype("float64") for each in (offset, x, self.scale))
         coordinates = {
             "half_pixel": centred,
-            "half_pixel_symmetric": old / 2.0 * (1.0 - new / (self.scale * old)) + centred,
+            "half_pixel_symmetric": (shift + (place + 0.5) / scale - 0.5).astype("float32"),
             "pytorch_half_pixel": where(new > 1.0, centred, 0),
             "align_corners": where(new > 1.0, x * span / (new - 1.0), 0),
             "asymmetric": x / self.scale,

@@ -41,7 +41,11 @@ def slide(
         if auto_pad.startswith("SAME"):
             supported_if(dilation == 1, "ORT and ONNX disagree on auto_pad with dilation")
             outputs = ceildiv(size, stride)
-            padding = split_padding(maximum((outputs - 1) * stride + reach - size, 0), auto_pad)
+            total = (outputs - 1) * stride + reach - size
+            least = total if isinstance(total, int) else reach - stride
+            # ORT would shift the windows by a negative padding, by a rule that each kernel has.
+            supported_if(least >= -1, "ORT and ONNX disagree on auto_pad with so long a stride")
+            padding = split_padding(maximum(total, 0), auto_pad)
         else:
             room = size + padding[0] + padding[1] - reach
             if not sizes().usually_at_least(room, 0):
