@@ -140,3 +140,9 @@ def test_same_padding_that_would_be_negative_is_left_to_ort():
             y = AveragePool<auto_pad="SAME_UPPER", kernel_shape=[1, 1], strides=[4, 4]>(a) }"""
     )
     check(model, {"x": random(1, 32, 64, 64)}, on_cpu=["AveragePool"])
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_antialiasing_skips_an_axis_that_keeps_its_length(symbolic):
+    scales = Weight(np.float32([1.5, 1.25]))
+    check_node("Resize", random(5, 3), None, scales, mode="linear", antialias=1, symbolic=symbolic)

@@ -130,6 +130,8 @@ def _interpolate(
     x: Tensor, each: _Stretch, cubic: float | None, antialias: int, exclude_outside: int
 ) -> Tensor:
     """Linear, or cubic with that coefficient."""
+    if antialias and each.old == each.new:  # ORT skips such an axis, whatever its scale
+        return x
     sharpness = 1.0
     if antialias:  # the filter widens as the image shrinks
         fixed = functools.partial(sizes().fixed, what="the scale")
@@ -138,7 +140,9 @@ def _interpolate(
 
     def tap(i: Size, t: Size) -> tuple[Expr, Expr]:
         centre = each.coordinate(i)
-        if cubic is None and not antialias:
+        if antialias:
+            centre = where(_real(each.old).equals(_real(each.new)), _real(i), centre)
+        elif cubic is None:
             centre = clamp(centre, 0, _real(each.old - 1))
         position = apply("floor", centre) + _real(t + 1 - reach)
         distance = abs(position - centre) * sharpness
