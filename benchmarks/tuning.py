@@ -13,6 +13,7 @@ from benchmarks import arguments, zoo
 from tvm_ep.cli.tune import print_result
 from tvm_ep.errors import TvmEpError
 from tvm_ep.runtime import atomic, cpu, tuning_log
+from tvm_ep.runtime.knobs import FOR_ONE_THREAD_COUNT
 from tvm_ep.runtime.tuning_log import Knobs, Record
 from tvm_ep.tuning import tune
 from tvm_ep.tuning.bench import SLOWER, WHOLE_MODEL, Job, Space
@@ -48,9 +49,7 @@ def tune_zoo(
             print_result(result)
             workloads[name] = {kernel.workload for kernel in result.kernels}
             records = tuning_log.read(log) if log.exists() else []
-            won = (
-                record for record in records if record.knobs and record.workload in workloads[name]
-            )
+            won = (r for r in records if _is_worth_shipping(r) and r.workload in workloads[name])
             winners = {record.workload: record for record in won} | winners
         for name, own in workloads.items():
             knobs = {key: record.knobs for key, record in winners.items() if key in own}
@@ -62,6 +61,11 @@ def tune_zoo(
         with atomic.replacing(folder / f"{records[0].cpu}-{records[0].host}.jsonl") as file:
             file.write("".join(record.to_line() for record in records).encode())
     print(f"\n{len(records)} records written to {folder}")
+
+
+def _is_worth_shipping(record: Record) -> bool:
+    """A split over threads would make every model compile anew for that number of threads."""
+    return bool(record.knobs) and record.knobs.keys().isdisjoint(FOR_ONE_THREAD_COUNT)
 
 
 def _losers(name: str, knobs: dict[str, Knobs], scratch: Path) -> list[str]:

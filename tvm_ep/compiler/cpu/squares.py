@@ -20,7 +20,7 @@ PART_BYTES = 16  # of a vector: x86's cheap shuffles stay within that many
 _NEAR, _FAR = 32, 128  # pitches
 
 
-class Rows(NamedTuple):
+class Plane(NamedTuple):
     address: Size
     pitch: Size
 
@@ -41,7 +41,7 @@ class Squares:
         return self.side * self.count
 
     def emit(self, code: CodeWriter, *arguments: Size) -> None:
-        source, destination = Rows(*arguments[:2]), Rows(*arguments[2:])
+        source, destination = Plane(*arguments[:2]), Plane(*arguments[2:])
         side, lane = self.side, code.lane(self.width, self.width)
         offset = lane // side * side * source.pitch + lane % side
         rows = code.variables([source.at(self.dtype, i, 0)[offset] for i in range(side)])
@@ -96,7 +96,7 @@ class Rectangle:
         return Rectangle(dtype, tuple(kinds), Squares(dtype, side) if may_be_far else None)
 
     def emit(self, code: CodeWriter, height: Size, width: Size, *arguments: Size) -> None:
-        source, destination = Rows(*arguments[:2]), Rows(*arguments[2:])
+        source, destination = Plane(*arguments[:2]), Plane(*arguments[2:])
         is_open = code.variable(lift(True, "bool"))
         pitches = source.pitch, destination.pitch
         are_far = below(_NEAR, minimum(*pitches)) & below(_FAR, maximum(*pitches))
@@ -115,8 +115,8 @@ class Rectangle:
         kind: Squares,
         height: Size,
         width: Size,
-        source: Rows,
-        destination: Rows,
+        source: Plane,
+        destination: Plane,
         prefetches: bool,
     ) -> None:
         with code.loop(ceildiv(height, kind.side)) as strip:
@@ -133,7 +133,7 @@ class Rectangle:
                 )
 
     def _one_by_one(
-        self, code: CodeWriter, height: Size, width: Size, source: Rows, destination: Rows
+        self, code: CodeWriter, height: Size, width: Size, source: Plane, destination: Plane
     ) -> None:
         """The inner loop takes the longer side."""
         is_tall = below(width, height)
