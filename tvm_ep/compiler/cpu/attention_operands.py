@@ -36,6 +36,8 @@ class Tiles:
 
     @staticmethod
     def for_keys(step: Attention, target: Target, vectors: int | None) -> Tiles:
+        if not (vectors or isinstance(step.key.extent, int)) and target.vector_bytes == 64:
+            vectors = 1 if target.splits_vectors else 2  # a short text would not fill a wider panel
         plain = Tile.choose(target, step.score.dtype, step.key.extent, vectors)
         size = step.depth.extent
         if not (isinstance(size, int) and _may_round(step, size)):
