@@ -32,8 +32,8 @@ def check_in_place(model, feeds, **pairs):
     return session
 
 
-CACHE = """g (float[2, 3, room, 8] past, float[2, 3, n, 8] news, int64[{places}] at)
-    => (float[2, 3, room, 8] cache) {{ {body} }}"""
+CACHE = """g ({element}[2, 3, room, 8] past, {element}[2, 3, n, 8] news, int64[{places}] at)
+    => ({element}[2, 3, room, 8] cache) {{ {body} }}"""
 SCATTERS = {
     "linear": ("2", np.array([5, 30]), "cache = TensorScatter(past, news, at)"),
     "circular": (
@@ -56,17 +56,19 @@ SCATTERS = {
 
 
 @pytest.mark.parametrize("form", SCATTERS)
-def test_a_scatter_into_a_bound_cache_writes_only_the_new_rows(form):
+@pytest.mark.parametrize(("element", "dtype"), [("float", "float32"), ("float16", "float16")])
+def test_a_scatter_into_a_bound_cache_writes_only_the_new_rows(form, element, dtype):
     places, at, body = SCATTERS[form]
-    model = parse(CACHE.format(places=places, body=body), opset=24)
+    model = parse(CACHE.format(element=element, places=places, body=body), opset=24)
     graph = optimised(model)
     (cache,) = graph.outputs
     assert graph.in_place == {cache: graph.inputs[0]}
     whole = [step.computation for step in graph.steps if step.writes[0].size == cache.size]
     assert [isinstance(each, CarryOver) for each in whole] == [True, False]
-    feeds = {"past": random(2, 3, 40, 8), "news": random(2, 3, 2, 8), "at": at}
+    past, news = (random(2, 3, rows, 8).astype(dtype) for rows in (40, 2))
+    feeds = {"past": past.copy(), "news": news, "at": at}
     session = check_in_place(model, feeds, cache="past")
-    feeds["past"] = random(2, 3, 40, 8)
+    feeds["past"] = past
     assert_close(session.run(None, feeds)[0], cpu_session(model).run(None, feeds)[0], exact=True)
 
 

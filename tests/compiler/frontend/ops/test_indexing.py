@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.refusals import assert_refused
-from tests.support import check, check_node, node_model, parse, random
+from tests.support import check, check_node, node_model, parse, random, tvm_session
 
 X = np.arange(12, dtype="float32").reshape(3, 4)
 
@@ -28,6 +28,17 @@ def test_a_scatter_adds_repeats_and_leaves_its_input_alone():
     model = parse("""g (float[3, 4] x, int64[n, 1] i, float[n, 4] u) => (y) {
         scattered = ScatterND<reduction="add">(x, i, u)  y = Sub(scattered, x) }""")
     check(model, {"x": X, "i": np.array([[1], [1], [-2], [0]]), "u": random(4, 4)})
+
+
+@pytest.mark.parametrize("reduction", ["none", "max"])
+def test_a_scatter_of_float16(reduction):
+    x, updates = (random(rows, 37).astype("float16") for rows in (5, 2))
+    indices = np.array([[3], [0]])
+    model, feeds = node_model("ScatterND", x, indices, updates, reduction=reduction)
+    expected = x.copy()
+    expected[[3, 0]] = updates if reduction == "none" else np.maximum(x[[3, 0]], updates)
+    (y,) = tvm_session(model).run(None, feeds)
+    np.testing.assert_array_equal(y, expected, strict=True)
 
 
 @pytest.mark.parametrize(

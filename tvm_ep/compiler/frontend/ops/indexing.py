@@ -11,7 +11,9 @@ from tvm_ep.compiler.ir.loops import Update
 from tvm_ep.compiler.ir.sizes import Shape, Size, minimum
 from tvm_ep.compiler.ir.state import carried_over, overwrite
 from tvm_ep.compiler.ir.tensors import (
+    as_half,
     axes_in,
+    cast,
     check,
     compute,
     crop,
@@ -94,6 +96,8 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
 def _scatter(x: Tensor, updates: Tensor, place: Callable[[Shape], Shape], reduction: str) -> Tensor:
     supported_if(reduction in ("none", "add", "mul", "max", "min"), f"reduction {reduction}")
+    if x.dtype == "float16" and reduction != "none":
+        return as_half(_scatter(cast(x, "float32"), cast(updates, "float32"), place, reduction))
     if x.dtype == "bool":
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
     result, index = carried_over(x, x.shape), new_index(updates.shape)
@@ -103,7 +107,7 @@ def _scatter(x: Tensor, updates: Tensor, place: Callable[[Shape], Shape], reduct
     return result
 
 
-@lowers("ScatterElements", "Scatter", dtypes=ANY)
+@lowers("ScatterElements", "Scatter", dtypes=ANY, widens=False)
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
@@ -111,7 +115,7 @@ def scatter_elements(
     return _scatter(x, updates, _along(x, indices, axis), reduction)
 
 
-@lowers("ScatterND", dtypes=ANY)
+@lowers("ScatterND", dtypes=ANY, widens=False)
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     shape, place = _by_tuples(x, indices, 0)
     expect_shape(updates, shape, "the updates")
