@@ -91,6 +91,18 @@ def test_linear_and_cubic_resize_in_each_coordinate_mode():
     check(model, *images((6, 5), (9, 3)))
 
 
+@pytest.mark.parametrize(
+    "scales", [[1, 1, 0.75, 0.125], [1, 1, 0.125, 0.125], [1, 0.5, 0.125, 1], [1, 1, 2, 0.125]]
+)
+def test_linear_resize_that_shrinks_steeply(scales):
+    nodes = [
+        f'Resize<mode="linear", coordinate_transformation_mode="{coordinates}">(x, "", scales)'
+        for coordinates in ("half_pixel", "align_corners", "asymmetric")
+    ]
+    model = each("float[n, 6, h, w] x", nodes, scales=np.float32(scales))
+    check(model, *images((40, 150), (9, 11)))
+
+
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_an_axis_that_keeps_its_size_is_not_cropped(mode):
     region = Weight(np.float32([0, 0, 0, 0.5, 1, 1, 1, 1]))

@@ -1,4 +1,4 @@
-"""Resize and Upsample, an axis at a time. Coordinates are rounded just as in ORT."""
+"""Resize and Upsample, mostly an axis at a time. Coordinates are rounded just as in ORT."""
 
 import functools
 import math
@@ -13,11 +13,12 @@ from tvm_ep.compiler.frontend.ops.registry import lowers
 from tvm_ep.compiler.frontend.signature import ANY, FLOATS
 from tvm_ep.compiler.ir.expr import Expr, apply, as_index, clamp, const, lift, reduce, where
 from tvm_ep.compiler.ir.graph import Tensor, sizes
-from tvm_ep.compiler.ir.sizes import Size, minimum, never_negative, typical
+from tvm_ep.compiler.ir.sizes import Shape, Size, minimum, never_negative, typical
 from tvm_ep.compiler.ir.tensors import compute, replaced
 
 _SHORT_NUMERATOR = 64  # times any real size, such a scale is exact in float32
 _TIE = 1e-6  # ORT takes a coordinate this close to halfway for a tie
+_STEEP_SHRINKING = 5  # from here, a pass over whole rows mostly computes what is never read
 _Floats = Tensor | Sequence[float]
 
 
@@ -126,12 +127,19 @@ def _cubic(distance: Expr, a: float) -> Expr:
     return where(distance <= 1.0, near, where(distance < 2.0, far, 0))
 
 
-def _interpolate(
-    x: Tensor, each: _Stretch, cubic: float | None, antialias: int, exclude_outside: int
-) -> Tensor:
+@dataclass(frozen=True)
+class _Filter:
+    """What the outputs along one axis read. Both tables are [tap, output]."""
+
+    axis: int
+    positions: Tensor
+    weights: Tensor
+
+
+def _filter(
+    each: _Stretch, dtype: str, cubic: float | None, antialias: int, exclude_outside: int
+) -> _Filter:
     """Linear, or cubic with that coefficient."""
-    if antialias and each.old == each.new:  # ORT skips such an axis, whatever its scale
-        return x
     sharpness = 1.0
     if antialias:  # the filter widens as the image shrinks
         fixed = functools.partial(sizes().fixed, what="the scale")
@@ -157,19 +165,42 @@ def _interpolate(
         total = (
             reduce("add", [2 * reach], lambda u: tap(i, u)[1]) if is_scaled else const(1, "float32")
         )
-        return (tap(i, t)[1] / total).astype(x.dtype)
+        return (tap(i, t)[1] / total).astype(dtype)
 
     positions = compute((2 * reach, each.new), lambda t, i: each.on_image(tap(i, t)[0]))
-    weights = compute(positions.shape, lambda t, i: weight(i, t))
+    return _Filter(each.axis, positions, compute(positions.shape, lambda t, i: weight(i, t)))
 
-    def element(*index: Size) -> Expr:
-        def term(t: Size) -> Expr:
-            at = t, index[each.axis]
-            return x[replaced(index, each.axis, as_index(positions[at]))] * weights[at]
 
-        return reduce("add", [2 * reach], term)
+def _interpolate(x: Tensor, filters: Sequence[_Filter]) -> Tensor:
+    """Along all their axes, in one pass."""
 
-    return compute(replaced(x.shape, each.axis, each.new), element)
+    def element(index: Shape, rest: Sequence[_Filter]) -> Expr:
+        if not rest:
+            return x[index]
+        each, *inner = rest
+
+        def term(tap: Size) -> Expr:
+            at = tap, index[each.axis]
+            source = replaced(index, each.axis, as_index(each.positions[at]))
+            return element(source, inner) * each.weights[at]
+
+        return reduce("add", each.weights.shape[:1], term)
+
+    shape = x.shape
+    for each in filters:
+        shape = replaced(shape, each.axis, each.weights.shape[1])
+    return compute(shape, lambda *index: element(index, filters))
+
+
+def _passes(stretches: Sequence[_Stretch], has_two_taps: bool) -> list[list[_Stretch]]:
+    """The last axis needs gathers, so it goes while the image is smallest."""
+    shrinks = [each for each in stretches if each.may_shrink]
+    grows = [[each] for each in stretches[::-1] if each not in shrinks]
+    if has_two_taps and len(shrinks) == 2:
+        _, columns = shrinks
+        if typical(columns.old) >= _STEEP_SHRINKING * typical(columns.new):
+            return [shrinks, *grows]
+    return [[each] for each in shrinks] + grows
 
 
 def _scaled(size: Size, scale: float) -> Size:
@@ -249,10 +280,11 @@ def resize(
     else:
         supported_if(x.dtype in FLOATS, "integers are only resized to the nearest")
         y, cubic = x, cubic_coeff_a if mode == "cubic" else None
-        # The last axis needs gathers, so it goes while y is smallest.
-        shrinks = [each for each in stretches if each.may_shrink]
-        for each in (*shrinks, *(each for each in stretches[::-1] if each not in shrinks)):
-            y = _interpolate(y, each, cubic, antialias, exclude_outside)
+        # With antialiasing, ORT skips an axis that keeps its length, whatever its scale.
+        moved = [each for each in stretches if not antialias or each.old != each.new]
+        for together in _passes(moved, has_two_taps=cubic is None and not antialias):
+            filters = [_filter(e, x.dtype, cubic, antialias, exclude_outside) for e in together]
+            y = _interpolate(y, filters)
     return _extrapolate(y, stretches, extrapolation_value) if is_cropped else y
 
 
