@@ -313,6 +313,9 @@ class CodeWriter(Values):
 
     def _across(self, kind: str, vector: Tir, width: int) -> Tir:
         while width > 1:
+            if width == 2 and kind in ("max", "min"):  # of scalars, LLVM would branch on the data
+                both = OPERATIONS[kind](vector, operations.shuffle([vector], [1, 0]))
+                return self.function.keep(operations.shuffle([both], [0]))
             assert width % 2 == 0 or kind in ("max", "min"), "the middle lane would count twice"
             width, second = -(-width // 2), width // 2
             halves = (operations.shuffle([vector], range(i, i + width)) for i in (0, second))

@@ -79,3 +79,13 @@ def test_a_reduction_that_is_used_many_times_is_compiled_once():
 def test_a_row_of_equal_large_values_is_normalised_to_zero():
     x = np.repeat(random(5, 1) * 1e4, 25, axis=1)
     check_node("LayerNormalization", x, Weight(random(25)), exact=True)
+
+
+@pytest.mark.parametrize("length", [2, 7, 12, 28])
+@pytest.mark.parametrize(("op_type", "reference"), [("ReduceMax", np.max), ("ReduceMin", np.min)])
+def test_the_extreme_of_a_short_row_may_be_in_any_lane(op_type, reference, length):
+    places = np.eye(length, dtype=bool)
+    rows = [np.where(places, value, random(length, length)) for value in (9, -9, NAN)]
+    x = np.concatenate(rows).astype("float32")
+    model, feeds = node_model(op_type, x, [1], keepdims=0)
+    np.testing.assert_array_equal(tvm_session(model).run(None, feeds)[0], reference(x, axis=1))
