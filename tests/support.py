@@ -171,6 +171,12 @@ def check_node(op_type, *arguments, exact=False, tolerance=None, options=None, *
     return check(model, feeds, exact=exact, tolerance=tolerance, **(options or {}))
 
 
+def run_node(op_type, *arguments, **node):
+    """The outputs of a `node_model` on TVM, for where ORT is not the reference."""
+    model, feeds = node_model(op_type, *arguments, **node)
+    return tvm_session(model).run(None, feeds)
+
+
 def run_in_place(session, feeds, **pairs):
     """All outputs by name, with each keyword's output bound to the memory of that feed."""
     binding = session.io_binding()

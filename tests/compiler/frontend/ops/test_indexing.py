@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.refusals import assert_refused
-from tests.support import check, check_node, node_model, parse, random, tvm_session
+from tests.support import check, check_node, node_model, parse, random, run_node
 
 X = np.arange(12, dtype="float32").reshape(3, 4)
 
@@ -34,10 +34,9 @@ def test_a_scatter_adds_repeats_and_leaves_its_input_alone():
 def test_a_scatter_of_float16(reduction):
     x, updates = (random(rows, 37).astype("float16") for rows in (5, 2))
     indices = np.array([[3], [0]])
-    model, feeds = node_model("ScatterND", x, indices, updates, reduction=reduction)
     expected = x.copy()
     expected[[3, 0]] = updates if reduction == "none" else np.maximum(x[[3, 0]], updates)
-    (y,) = tvm_session(model).run(None, feeds)
+    (y,) = run_node("ScatterND", x, indices, updates, reduction=reduction)
     np.testing.assert_array_equal(y, expected, strict=True)
 
 

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 
 from tests.compiler.frontend.ops.test_elementwise import INF, NAN, each
-from tests.support import Weight, assert_close, check, check_node, node_model, random, tvm_session
-
-
-def run(op_type, *arguments, **attributes):
-    model, feeds = node_model(op_type, *arguments, **attributes)
-    return tvm_session(model).run(None, feeds)
+from tests.support import (
+    Weight,
+    assert_close,
+    check,
+    check_node,
+    random,
+    run_node,
+)
 
 
 def test_ties_go_to_the_first_or_the_last_as_asked():
@@ -29,8 +31,8 @@ def test_nan_is_ranked_as_in_ort():
 def test_nan_anywhere_makes_a_maximum_nan():
     """ORT's answer depends on where the NaN is."""
     x = np.where(np.eye(37), NAN, random(37, 37)).astype("float32")
-    assert np.isnan(run("ReduceMax", x, [1])).all()
-    assert np.isnan(run("MaxPool", x[None], kernel_shape=[37])).all()
+    assert np.isnan(run_node("ReduceMax", x, [1])).all()
+    assert np.isnan(run_node("MaxPool", x[None], kernel_shape=[37])).all()
 
 
 def test_a_reduction_over_nothing_gives_its_identity(executor):
@@ -40,22 +42,24 @@ def test_a_reduction_over_nothing_gives_its_identity(executor):
 
 
 def test_the_maximum_of_minus_infinity_is_not_the_lowest_float():
-    assert run("ReduceMax", np.full(40, -INF, "float32")) == [-INF]
+    assert run_node("ReduceMax", np.full(40, -INF, "float32")) == [-INF]
 
 
 def test_softmax_takes_masks_and_large_scores():
     x = np.float32([[0, -INF, 1], [-INF, -INF, -INF], [1e4, 1e4 - 1, -1e9], [NAN, 0, 0]])
     high = 1 / (1 + np.exp(-1))
     expected = np.float32([[1 - high, 0, high], [NAN] * 3, [high, 1 - high, 0], [NAN] * 3])
-    assert_close(run("Softmax", x)[0], expected)
-    assert_close(run("Softmax", x.T.copy(), axis=0)[0], expected.T)
+    assert_close(run_node("Softmax", x)[0], expected)
+    assert_close(run_node("Softmax", x.T.copy(), axis=0)[0], expected.T)
 
 
 def test_a_layer_norm_keeps_a_small_spread_around_a_large_mean():
     x = np.float32([4096 + np.arange(64) / 8, np.full(64, 7)])
     wide = x.astype("float64") - x.mean(1, "float64", keepdims=True)
     expected = wide / np.sqrt(wide.var(1, keepdims=True) + 1e-5)
-    assert_close(run("LayerNormalization", x, Weight(np.ones(64, "f")))[0], expected.astype("f"))
+    assert_close(
+        run_node("LayerNormalization", x, Weight(np.ones(64, "f")))[0], expected.astype("f")
+    )
 
 
 @pytest.mark.parametrize(
@@ -67,7 +71,7 @@ def test_a_layer_norm_keeps_a_small_spread_around_a_large_mean():
     ],
 )
 def test_float16_accumulates_in_float32(op_type, operands, expected):
-    (y,) = run(op_type, *(x.astype("float16") for x in operands))
+    (y,) = run_node(op_type, *(x.astype("float16") for x in operands))
     assert (y.dtype, y.item()) == ("float16", expected)
 
 
@@ -87,5 +91,4 @@ def test_the_extreme_of_a_short_row_may_be_in_any_lane(op_type, reference, lengt
     places = np.eye(length, dtype=bool)
     rows = [np.where(places, value, random(length, length)) for value in (9, -9, NAN)]
     x = np.concatenate(rows).astype("float32")
-    model, feeds = node_model(op_type, x, [1], keepdims=0)
-    np.testing.assert_array_equal(tvm_session(model).run(None, feeds)[0], reference(x, axis=1))
+    np.testing.assert_array_equal(run_node(op_type, x, [1], keepdims=0)[0], reference(x, axis=1))
