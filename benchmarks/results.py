@@ -11,7 +11,7 @@ import typer
 
 from benchmarks import zoo
 from tvm_ep.measure import timing
-from tvm_ep.runtime import cpu
+from tvm_ep.runtime.host import cpu
 
 FORMAT_VERSION = 2
 TWIN_LIMIT = 2  # for one input. Over many, as `twins` measures it, the ratio is close to 1

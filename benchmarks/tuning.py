@@ -12,9 +12,11 @@ import typer
 from benchmarks import arguments, zoo
 from tvm_ep.cli.tune import print_result
 from tvm_ep.errors import TvmEpError
-from tvm_ep.runtime import atomic, cpu, tuning_log
-from tvm_ep.runtime.knobs import FOR_ONE_THREAD_COUNT
-from tvm_ep.runtime.tuning_log import Knobs, Record
+from tvm_ep.runtime.host import cpu
+from tvm_ep.runtime.storage import atomic
+from tvm_ep.runtime.tuning import tuning_log
+from tvm_ep.runtime.tuning.knobs import FOR_ONE_THREAD_COUNT
+from tvm_ep.runtime.tuning.tuning_log import Knobs, Record
 from tvm_ep.tuning import tune
 from tvm_ep.tuning.bench import SLOWER, WHOLE_MODEL, Job, Space
 from tvm_ep.tuning.trials import Trials

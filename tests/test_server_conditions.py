@@ -11,7 +11,7 @@ pwd.getpwuid = {}.__getitem__
 import tvm_ep
 from tests.provider.models import broadcast
 from tests.support import assert_on_tvm, random
-from tvm_ep.runtime import lock
+from tvm_ep.runtime.host import lock
 
 model, runs = broadcast(), [{"x": random(4, 8), "z": random(other, 8)} for other in (4, 1)]
 exposed = []

@@ -9,7 +9,7 @@ from tvm_ep import session as _session
 from tvm_ep.errors import OptionError, TvmEpError
 from tvm_ep.patch import patch_onnxruntime
 from tvm_ep.provider import plugin as _plugin
-from tvm_ep.runtime import c_library as _c_library
+from tvm_ep.runtime.host import c_library as _c_library
 from tvm_ep.session import InferenceSession, SessionOptions
 
 if _typing.TYPE_CHECKING:

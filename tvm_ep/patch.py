@@ -11,7 +11,7 @@ import onnxruntime
 from tvm_ep import session as sessions
 from tvm_ep.options import Options
 from tvm_ep.provider import plugin
-from tvm_ep.runtime.lock import ProcessLock
+from tvm_ep.runtime.host.lock import ProcessLock
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from tvm_ep.errors import OptionError, TvmEpError
 from tvm_ep.options import Options, suggest
 from tvm_ep.provider import plugin, termination
 from tvm_ep.provider.lazy import LazyProvider
-from tvm_ep.runtime import interruptions
-from tvm_ep.runtime.lock import forks_held_off
+from tvm_ep.runtime.host import interruptions
+from tvm_ep.runtime.host.lock import forks_held_off
 
 if TYPE_CHECKING:
     from tvm_ep.report import Report

@@ -9,7 +9,9 @@ import pytest
 from tests.provider.models import dense, mixed, rows, run_python, start_python
 from tests.support import check, parse, tvm_session
 from tvm_ep.build import builder
-from tvm_ep.runtime import cache, cpu, tuning_log
+from tvm_ep.runtime.host import cpu
+from tvm_ep.runtime.storage import cache
+from tvm_ep.runtime.tuning import tuning_log
 
 
 def test_a_warm_start_imports_no_compiler():
@@ -84,7 +86,7 @@ WORKER = """
     import json, sys, time
     from tests.provider.models import dense, rows
     from tests.support import check
-    from tvm_ep.runtime.archive import ArchiveWriter
+    from tvm_ep.runtime.storage.archive import ArchiveWriter
 
     write = ArchiveWriter.write
     def stall(self, file, root=None):

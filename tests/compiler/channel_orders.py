@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from tvm_ep.compiler.cpu import convolution_costs
+from tvm_ep.compiler.cpu.convolution import costs as convolution_costs
 
 ORDERS = ("last", "in planes")
 

@@ -22,7 +22,7 @@ from tests.support import (
     tvm_session,
 )
 from tvm_ep.provider import plugin, shim
-from tvm_ep.runtime.program import FIRST_INPUT
+from tvm_ep.runtime.program.program import FIRST_INPUT
 
 TWO_LAYERS = "g (float[n, 8] x) => (float[n, 8] y) { a = MatMul(x, w) y = MatMul(a, v) }"
 

@@ -29,7 +29,8 @@ from tests.support import assert_close, assert_on_tvm, cpu_session, parse, rando
 from tvm_ep.compiler.cpu.target import resolve_target
 from tvm_ep.precompile import compile_models
 from tvm_ep.provider import context_reader, partition
-from tvm_ep.runtime import archive, cpu
+from tvm_ep.runtime.host import cpu
+from tvm_ep.runtime.storage import archive
 
 TRUSTED = {"trust_context": True}
 

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from tests.support import assert_close, check, cpu_session, parse, random, tvm_session
-from tvm_ep.runtime import store
+from tvm_ep.runtime.weights import store
 
 LOOKUP = "g (int64[n] ids) => (float[n, 512] y) { rows = Gather(table, ids) y = Tanh(rows) }"
 TIED = """g (int64[n] ids) => (float[n, 8192] y) {

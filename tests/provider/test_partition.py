@@ -11,7 +11,7 @@ from tests.provider.models import broadcast
 from tests.support import assert_close, check, cpu_session, parse, random, tvm_session
 from tvm_ep.build.builder import Builder
 from tvm_ep.compiler import pipeline
-from tvm_ep.runtime.program import MOST_VARIANTS
+from tvm_ep.runtime.program.program import MOST_VARIANTS
 
 
 def pair(first, second):

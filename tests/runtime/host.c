@@ -1,6 +1,6 @@
 /* Loads stored partitions with no ORT and no Python, for a sanitizer or an emulator to watch.
  *
- * Its input, in the encoding of runtime/wire.py, is a list of archives, each with a manifest's name
+ * Its input, in the encoding of runtime/loading/wire.py, is a list of archives, each with a manifest's name
  * and a list of runs. A run lists its inputs, each as a shape and its bytes. For each archive it
  * prints a line, "ok" or what is wrong, and for each run every output's shape and bytes. */
 #include <stdio.h>

@@ -15,7 +15,7 @@ import onnx
 import tvm_ep
 from tests.provider.models import session_options
 from tests.support import assert_close, assert_on_tvm, cpu_session
-from tvm_ep.runtime import wire
+from tvm_ep.runtime.loading import wire
 
 NATIVE = Path(__file__).parents[2] / "tvm_ep" / "runtime" / "native"
 LOADER = ("wire", "cpu", "imports", "image", "entry", "archive", "manifest")

@@ -14,8 +14,9 @@ from tests.support import check, cpu_session, parse, random, tvm_session
 from tvm_ep.cli import main
 from tvm_ep.errors import TvmEpError
 from tvm_ep.measure.accuracy import relative_error
-from tvm_ep.runtime import cpu, tuning_log
-from tvm_ep.runtime.tuning_log import Record
+from tvm_ep.runtime.host import cpu
+from tvm_ep.runtime.tuning import tuning_log
+from tvm_ep.runtime.tuning.tuning_log import Record
 from tvm_ep.tuning.bench import WHOLE_MODEL, Bench, Job
 
 

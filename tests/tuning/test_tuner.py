@@ -6,8 +6,8 @@ import types
 import pytest
 
 from tvm_ep.errors import OptionError, TvmEpError
-from tvm_ep.runtime import tuning_log
-from tvm_ep.runtime.knobs import SPACES
+from tvm_ep.runtime.tuning import tuning_log
+from tvm_ep.runtime.tuning.knobs import SPACES
 from tvm_ep.tuning import tune, tuner
 from tvm_ep.tuning.bench import WHOLE_MODEL, Baseline, Measurement
 from tvm_ep.tuning.errors import Errors

@@ -13,12 +13,14 @@ from tvm_ep.build.progress import compile_progress
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.errors import CompileError, CompileForbiddenError
 from tvm_ep.options import Options
-from tvm_ep.runtime import cpu, library, tuning_log
-from tvm_ep.runtime.cache import Cache
-from tvm_ep.runtime.digest import digest, toolchain
-from tvm_ep.runtime.lock import ProcessLock, forks_held_off
-from tvm_ep.runtime.program import Program
-from tvm_ep.runtime.recipe import Array
+from tvm_ep.runtime.host import cpu
+from tvm_ep.runtime.host.lock import ProcessLock, forks_held_off
+from tvm_ep.runtime.loading import library
+from tvm_ep.runtime.program.program import Program
+from tvm_ep.runtime.program.recipe import Array
+from tvm_ep.runtime.storage.cache import Cache
+from tvm_ep.runtime.storage.digest import digest, toolchain
+from tvm_ep.runtime.tuning import tuning_log
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from tvm_ep.build import fused_groups, stages
 from tvm_ep.build.nesting import all_nodes, operands
 from tvm_ep.errors import OptionError
 from tvm_ep.options import Options, suggest
-from tvm_ep.runtime.digest import digest
+from tvm_ep.runtime.storage.digest import digest
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.frontend.analysis import Verdict

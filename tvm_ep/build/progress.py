@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from tvm_ep.runtime.lock import forks_held_off
+from tvm_ep.runtime.host.lock import forks_held_off
 
 _QUIET_SECONDS = 2.0
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tvm_ep.cli import terminal
-from tvm_ep.runtime import cache
+from tvm_ep.runtime.storage import cache
 
 app = typer.Typer(
     help="Show or empty the cache of compiled models.", no_args_is_help=True, rich_markup_mode=None

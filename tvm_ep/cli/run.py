@@ -12,7 +12,7 @@ from tvm_ep.cli.feeds import make_feeds
 from tvm_ep.cli.signature import read_inputs
 from tvm_ep.errors import InvalidInputError
 from tvm_ep.measure import sessions
-from tvm_ep.runtime import atomic
+from tvm_ep.runtime.storage import atomic
 
 _VALUES_SHOWN = 6
 

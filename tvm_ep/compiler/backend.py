@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from tvm_ep.compiler.ir.computation import Computation
 from tvm_ep.compiler.ir.graph import Graph, current
 from tvm_ep.compiler.ir.sizes import Axis, Size
-from tvm_ep.runtime.knobs import SPACES
+from tvm_ep.runtime.tuning.knobs import SPACES
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter

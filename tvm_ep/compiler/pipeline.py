@@ -21,9 +21,9 @@ from tvm_ep.compiler.passes.quantisation import move_scales
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.compiler.tvm_import import import_tvm
 from tvm_ep.errors import CompileError, TvmEpError
-from tvm_ep.runtime.lock import forks_held_off
-from tvm_ep.runtime.program import Program
-from tvm_ep.runtime.recipe import Array
+from tvm_ep.runtime.host.lock import forks_held_off
+from tvm_ep.runtime.program.program import Program
+from tvm_ep.runtime.program.recipe import Array
 
 BACKEND: Backend = CpuBackend()
 

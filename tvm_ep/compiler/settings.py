@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tvm_ep.runtime.knobs import qualified
+from tvm_ep.runtime.tuning.knobs import qualified
 
 PRECISIONS = ("highest", "high", "medium")
 

@@ -3,9 +3,9 @@
 import functools
 import os
 
-from tvm_ep.runtime import interruptions
-from tvm_ep.runtime.digest import require_tvm
-from tvm_ep.runtime.lock import forks_held_off
+from tvm_ep.runtime.host import interruptions
+from tvm_ep.runtime.host.lock import forks_held_off
+from tvm_ep.runtime.storage.digest import require_tvm
 
 
 @functools.cache

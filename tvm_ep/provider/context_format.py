@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tvm_ep.provider.names import as_bytes
-from tvm_ep.runtime import records, wire
-from tvm_ep.runtime.archive import Archive
-from tvm_ep.runtime.program import ABI
-from tvm_ep.runtime.recipe import Recipe
+from tvm_ep.runtime.loading import wire
+from tvm_ep.runtime.program.program import ABI
+from tvm_ep.runtime.program.recipe import Recipe
+from tvm_ep.runtime.storage import records
+from tvm_ep.runtime.storage.archive import Archive
 
 SOURCES = ("tvm", "TvmExecutionProvider")
 """The values of an EPContext node's `source` that mean us. We write the first."""

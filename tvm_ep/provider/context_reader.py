@@ -25,12 +25,14 @@ from tvm_ep.provider.context_format import SOURCES, StoredCode, StoredPartition,
 from tvm_ep.provider.ort_api import Handle
 from tvm_ep.provider.partition import Code, Compiled, FusedNode, LoadedProgram, Socket
 from tvm_ep.provider.session_config import SessionConfig
-from tvm_ep.runtime import library, records, store
-from tvm_ep.runtime.archive import Archive
-from tvm_ep.runtime.digest import digest
-from tvm_ep.runtime.program import ABI, Program
-from tvm_ep.runtime.recipe import Array, Recipe
-from tvm_ep.runtime.weights import Weight
+from tvm_ep.runtime.loading import library
+from tvm_ep.runtime.program.program import ABI, Program
+from tvm_ep.runtime.program.recipe import Array, Recipe
+from tvm_ep.runtime.storage import records
+from tvm_ep.runtime.storage.archive import Archive
+from tvm_ep.runtime.storage.digest import digest
+from tvm_ep.runtime.weights import store
+from tvm_ep.runtime.weights.weights import Weight
 
 logger = logging.getLogger(__name__)
 

@@ -24,11 +24,12 @@ from tvm_ep.provider.ort_api import Handle
 from tvm_ep.provider.partition import Code, Compiled, Partition
 from tvm_ep.provider.session_config import SessionConfig
 from tvm_ep.provider.values import AttributeKind
-from tvm_ep.runtime import records, wire
-from tvm_ep.runtime.archive import ArchiveWriter
-from tvm_ep.runtime.digest import toolchain
-from tvm_ep.runtime.program import ABI
-from tvm_ep.runtime.weights import pack
+from tvm_ep.runtime.loading import wire
+from tvm_ep.runtime.program.program import ABI
+from tvm_ep.runtime.storage import records
+from tvm_ep.runtime.storage.archive import ArchiveWriter
+from tvm_ep.runtime.storage.digest import toolchain
+from tvm_ep.runtime.weights.weights import pack
 
 logger = logging.getLogger(__name__)
 

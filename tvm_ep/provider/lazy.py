@@ -14,8 +14,8 @@ from tvm_ep.provider import shim
 from tvm_ep.provider.names import as_text
 from tvm_ep.provider.ort_api import Handle
 from tvm_ep.provider.session_config import SessionConfig
-from tvm_ep.runtime import interruptions
-from tvm_ep.runtime.lock import ProcessLock, forks_held_off
+from tvm_ep.runtime.host import interruptions
+from tvm_ep.runtime.host.lock import ProcessLock, forks_held_off
 
 if TYPE_CHECKING:
     from tvm_ep.provider.partition import Partition

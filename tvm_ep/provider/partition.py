@@ -14,13 +14,13 @@ from tvm_ep.errors import CompileError, InvalidInputError, TvmEpError
 from tvm_ep.provider import ort_api as api
 from tvm_ep.provider import shim, values
 from tvm_ep.provider.ort_api import Handle
-from tvm_ep.runtime import wire
-from tvm_ep.runtime.digest import digest
-from tvm_ep.runtime.library import Library
-from tvm_ep.runtime.lock import ProcessLock, computed_once
-from tvm_ep.runtime.program import MOST_VARIANTS, Entry, Program
-from tvm_ep.runtime.recipe import Array
-from tvm_ep.runtime.weights import Weight, pack
+from tvm_ep.runtime.host.lock import ProcessLock, computed_once
+from tvm_ep.runtime.loading import wire
+from tvm_ep.runtime.loading.library import Library
+from tvm_ep.runtime.program.program import MOST_VARIANTS, Entry, Program
+from tvm_ep.runtime.program.recipe import Array
+from tvm_ep.runtime.storage.digest import digest
+from tvm_ep.runtime.weights.weights import Weight, pack
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from tvm_ep.build.claims import Claims
 from tvm_ep.build.nesting import all_nodes, subgraphs
 from tvm_ep.provider.partition import Partition
 from tvm_ep.report import Call, NodePlacement, Report
-from tvm_ep.runtime.program import KernelCall, Slot
-from tvm_ep.runtime.recipe import Array
+from tvm_ep.runtime.program.program import KernelCall, Slot
+from tvm_ep.runtime.program.recipe import Array
 
 _CLAIM_FAILED = "it was to run on TVM with the nodes around it, which stayed on the CPU"
 

@@ -23,8 +23,8 @@ from tvm_ep.provider.lazy import LazyProvider
 from tvm_ep.provider.ort_api import ErrorCode, Handle
 from tvm_ep.provider.session_config import SessionConfig
 from tvm_ep.provider.shim import Method
-from tvm_ep.runtime import c_library, interruptions
-from tvm_ep.runtime.lock import ProcessLock
+from tvm_ep.runtime.host import c_library, interruptions
+from tvm_ep.runtime.host.lock import ProcessLock
 
 logger = logging.getLogger(__name__)
 

@@ -29,9 +29,10 @@ from tvm_ep.provider.partition import (
 )
 from tvm_ep.provider.session_config import SessionConfig
 from tvm_ep.report import Report
-from tvm_ep.runtime import store, tuning_log
-from tvm_ep.runtime.digest import has_tvm
-from tvm_ep.runtime.weights import set_aside, settle
+from tvm_ep.runtime.storage.digest import has_tvm
+from tvm_ep.runtime.tuning import tuning_log
+from tvm_ep.runtime.weights import store
+from tvm_ep.runtime.weights.weights import set_aside, settle
 
 logger = logging.getLogger(__name__)
 

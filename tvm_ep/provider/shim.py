@@ -8,7 +8,7 @@ from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_
 from enum import IntEnum
 from typing import Any
 
-from tvm_ep.runtime.c_library import declare
+from tvm_ep.runtime.host.c_library import declare
 
 _PYTHON_API = (
     "PyGILState_Ensure",

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tvm_ep.errors import TvmEpError
-from tvm_ep.runtime import atomic
-from tvm_ep.runtime.archive import ArchiveWriter
-from tvm_ep.runtime.lock import ProcessLock
+from tvm_ep.runtime.host.lock import ProcessLock
+from tvm_ep.runtime.storage import atomic
+from tvm_ep.runtime.storage.archive import ArchiveWriter
 
 
 def names_for(stem: str) -> Iterator[str]:

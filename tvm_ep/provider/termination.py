@@ -11,8 +11,8 @@ import weakref
 import onnxruntime
 
 from tvm_ep.provider import shim
-from tvm_ep.runtime import interruptions
-from tvm_ep.runtime.lock import ProcessLock
+from tvm_ep.runtime.host import interruptions
+from tvm_ep.runtime.host.lock import ProcessLock
 
 _NUMBER_KEY = "tvm_ep.run_options"  # as in native/controls.c
 

@@ -21,8 +21,8 @@ from tvm_ep.measure import sessions
 from tvm_ep.measure.accuracy import relative_error, tolerance_for
 from tvm_ep.options import Options
 from tvm_ep.report import Call, Report
-from tvm_ep.runtime import cpu
-from tvm_ep.runtime.tuning_log import LAYER, PARTITION, Knobs, Record
+from tvm_ep.runtime.host import cpu
+from tvm_ep.runtime.tuning.tuning_log import LAYER, PARTITION, Knobs, Record
 from tvm_ep.session import InferenceSession
 from tvm_ep.tuning.errors import Errors
 

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tvm_ep.errors import OptionError
-from tvm_ep.runtime import atomic, cpu, tuning_log
-from tvm_ep.runtime.tuning_log import Knobs, Record
+from tvm_ep.runtime.host import cpu
+from tvm_ep.runtime.storage import atomic
+from tvm_ep.runtime.tuning import tuning_log
+from tvm_ep.runtime.tuning.tuning_log import Knobs, Record
 from tvm_ep.tuning.search import Search
 
 

@@ -8,7 +8,7 @@ order of the time saved for the error added, as far as runs of the real mix allo
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from tvm_ep.runtime.tuning_log import LAYER, Knobs
+from tvm_ep.runtime.tuning.tuning_log import LAYER, Knobs
 from tvm_ep.tuning.trials import Trials
 
 Mix = dict[str, int]

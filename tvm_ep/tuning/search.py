@@ -14,8 +14,8 @@ import statistics
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from tvm_ep.runtime.knobs import LARGE_CHOICES
-from tvm_ep.runtime.tuning_log import Knobs
+from tvm_ep.runtime.tuning.knobs import LARGE_CHOICES
+from tvm_ep.runtime.tuning.tuning_log import Knobs
 
 _MIN_SHARE = 0.003  # of the time in tunable kernels: below it, no gain would show
 _PRIORITY_RANGE = 12  # a workload waits while its claim is this many times below the strongest

@@ -17,8 +17,8 @@ from tvm_ep.compiler.settings import PRECISIONS
 from tvm_ep.errors import OptionError, TvmEpError
 from tvm_ep.measure import sessions
 from tvm_ep.options import Options
-from tvm_ep.runtime import tuning_log
-from tvm_ep.runtime.tuning_log import LAYER, Knobs
+from tvm_ep.runtime.tuning import tuning_log
+from tvm_ep.runtime.tuning.tuning_log import LAYER, Knobs
 from tvm_ep.tuning.bench import WHOLE_MODEL, Feeds, Job, Measurement, Space
 from tvm_ep.tuning.errors import shifted_copies
 from tvm_ep.tuning.output import OutputLog

@@ -9,8 +9,8 @@ from tests.compiler.channel_orders import channels
 from tests.compiler.fuzz.scale import compiles
 from tests.compiler.fuzz.trial import draw_options
 from tests.support import Weight, check, node_model, parse, random
-from tvm_ep.runtime import tuning_log
-from tvm_ep.runtime.knobs import SPACES
+from tvm_ep.runtime.tuning import tuning_log
+from tvm_ep.runtime.tuning.knobs import SPACES
 
 
 def size(rng, low, high):

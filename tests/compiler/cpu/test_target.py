@@ -5,8 +5,8 @@ import pytest
 from tests.support import parse, tvm_session
 from tvm_ep.compiler.cpu.target import resolve_target, target_for
 from tvm_ep.errors import OptionError
-from tvm_ep.runtime import cpu
-from tvm_ep.runtime.tuning_log import cpu_name
+from tvm_ep.runtime.host import cpu
+from tvm_ep.runtime.tuning.tuning_log import cpu_name
 
 
 @pytest.mark.parametrize(

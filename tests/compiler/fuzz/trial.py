@@ -10,7 +10,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from tests.compiler.fuzz.sketch import QUIET, RUNS, RejectedError, Sketch
 from tests.support import assert_close, check, cpu_session, tvm_session
 from tvm_ep.compiler.frontend.analysis import analyse
-from tvm_ep.runtime import cpu
+from tvm_ep.runtime.host import cpu
 
 OPSETS = (10, 11, 13, 18, 21, 24, 24, 24)
 # Where this CPU cannot run one of them, its own code stands in.

@@ -8,7 +8,7 @@ from tests.provider.models import run_python
 from tests.support import check, parse, random, tvm_session
 from tvm_ep.compiler.pipeline import PartitionSource, compile_program
 from tvm_ep.compiler.settings import Settings
-from tvm_ep.runtime import c_library
+from tvm_ep.runtime.host import c_library
 
 _AARCH64_RETURN = bytes.fromhex("c0035fd6")
 

@@ -1,17 +1,19 @@
 """The CPU backend: which algorithm, and then which kernel, each step gets."""
 
 from tvm_ep.compiler.backend import Kernel, Knobs
-from tvm_ep.compiler.cpu import convolution, matmul, zero_points
-from tvm_ep.compiler.cpu.attention import BlockedAttention
-from tvm_ep.compiler.cpu.channel_order import use_planar_kernels
+from tvm_ep.compiler.cpu import zero_points
+from tvm_ep.compiler.cpu.attention.attention import BlockedAttention
+from tvm_ep.compiler.cpu.attention.softmax import RowSoftmax
+from tvm_ep.compiler.cpu.convolution import convolution
+from tvm_ep.compiler.cpu.convolution.channel_order import use_planar_kernels
 from tvm_ep.compiler.cpu.declining import reason_to_decline
-from tvm_ep.compiler.cpu.gemm import Gemm
 from tvm_ep.compiler.cpu.kernel import TiledKernel
-from tvm_ep.compiler.cpu.loops import SerialCheck, SerialUpdate, VectorLoops
+from tvm_ep.compiler.cpu.loops.loops import SerialCheck, SerialUpdate, VectorLoops
+from tvm_ep.compiler.cpu.matmul import matmul
+from tvm_ep.compiler.cpu.matmul.gemm import Gemm
+from tvm_ep.compiler.cpu.matmul.streamed_gemm import streamed_if_better
 from tvm_ep.compiler.cpu.recurrent import TimeLoop
-from tvm_ep.compiler.cpu.softmax import RowSoftmax
 from tvm_ep.compiler.cpu.state import CopyUnlessInPlace, RowCopy
-from tvm_ep.compiler.cpu.streamed_gemm import streamed_if_better
 from tvm_ep.compiler.cpu.target import resolve_target
 from tvm_ep.compiler.cpu.top_k import InsertionTopK
 from tvm_ep.compiler.ir.attention import Attention, Softmax

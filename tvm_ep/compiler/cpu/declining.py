@@ -1,6 +1,6 @@
 """The steps at which ORT's kernels are much faster than ours."""
 
-from tvm_ep.compiler.cpu.planar_phases import can_convolve
+from tvm_ep.compiler.cpu.convolution.planar_phases import can_convolve
 from tvm_ep.compiler.cpu.top_k import LARGEST_K
 from tvm_ep.compiler.ir.computation import Computation
 from tvm_ep.compiler.ir.loops import Loops

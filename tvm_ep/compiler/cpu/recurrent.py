@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Knobs, describe
-from tvm_ep.compiler.cpu import dots, precision
-from tvm_ep.compiler.cpu.arithmetic import Arithmetic
+from tvm_ep.compiler.cpu.formats import dots, precision
+from tvm_ep.compiler.cpu.formats.arithmetic import Arithmetic
+from tvm_ep.compiler.cpu.formats.packing import as_lines, blocks_as_lines
+from tvm_ep.compiler.cpu.formats.rounding import round_row
 from tvm_ep.compiler.cpu.kernel import TiledKernel
-from tvm_ep.compiler.cpu.microkernel import Span, Tile, point_at_rows
-from tvm_ep.compiler.cpu.packing import as_lines, blocks_as_lines
-from tvm_ep.compiler.cpu.rounding import round_row
+from tvm_ep.compiler.cpu.matmul.microkernel import Span, Tile, point_at_rows
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.expr import Expr, Pointer, address_of, const, fill, lift, where

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Kernel
-from tvm_ep.compiler.cpu.loops import VectorLoops
+from tvm_ep.compiler.cpu.loops.loops import VectorLoops
 from tvm_ep.compiler.ir.expr import address_of, lift
 from tvm_ep.compiler.ir.sizes import Size, maximum, minimum, product
 from tvm_ep.compiler.ir.state import CarryOver, StoreRows

@@ -9,8 +9,8 @@ from typing import Any
 
 from tvm_ep.compiler.tvm_import import import_tvm
 from tvm_ep.errors import OptionError
-from tvm_ep.runtime import cpu
-from tvm_ep.runtime.lock import forks_held_off
+from tvm_ep.runtime.host import cpu
+from tvm_ep.runtime.host.lock import forks_held_off
 from tvm_ep.runtime.target_text import EXAMPLES, TargetText, read_target
 
 _BASELINE = {"x86_64": "x86-64", "aarch64": "generic"}  # the CPU whose code every other runs

@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tvm_ep.compiler.cpu import convolution, dots, matmul
+from tvm_ep.compiler.cpu.convolution import convolution
+from tvm_ep.compiler.cpu.formats import dots
+from tvm_ep.compiler.cpu.matmul import matmul
 from tvm_ep.compiler.ir.dtypes import DTYPES
 from tvm_ep.compiler.ir.graph import Tensor, current
 from tvm_ep.compiler.ir.products import Exact

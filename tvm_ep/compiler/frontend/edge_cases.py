@@ -15,7 +15,7 @@ from tvm_ep.compiler.ir.sizes import TYPICAL_SIZE, Size, Symbol
 from tvm_ep.compiler.ir.term import rewrite, walk
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.errors import CompileError, InvalidInputError
-from tvm_ep.runtime.recipe import Array
+from tvm_ep.runtime.program.recipe import Array
 
 MOST_EDGE_CASES = 12
 _MOST_SYMBOLS = 6  # that are varied

@@ -20,7 +20,7 @@ from tvm_ep.compiler.ir.tensors import constant, copy, from_sizes
 from tvm_ep.compiler.ir.term import walk
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.errors import CompileError, InvalidInputError
-from tvm_ep.runtime.recipe import Array, Recipe
+from tvm_ep.runtime.program.recipe import Array, Recipe
 
 Scope = MutableMapping[str, "Tensor | UnsupportedError"]
 """Each name's tensor, or why the compiler has none for it."""

@@ -3,7 +3,7 @@
 import math
 
 from tvm_ep.compiler.ir.dtypes import DTYPES
-from tvm_ep.runtime.recipe import Recipe
+from tvm_ep.runtime.program.recipe import Recipe
 
 
 def from_packed(name: str, shape: tuple[int, ...], dtype: str) -> Recipe:

@@ -15,7 +15,7 @@ from tvm_ep.compiler.ir.assumptions import Assumptions, UnsupportedError
 from tvm_ep.compiler.ir.folding import SIZE_TYPES
 from tvm_ep.compiler.ir.graph import Tensor
 from tvm_ep.compiler.ir.sizes import Size, Sym, Symbol, never_negative
-from tvm_ep.runtime.recipe import Array
+from tvm_ep.runtime.program.recipe import Array
 
 FLOATS = ("float32", "float64", "float16")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))

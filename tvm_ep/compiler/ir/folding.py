@@ -10,7 +10,7 @@ from tvm_ep.compiler.ir.expr import Computed, Expr, identity_of
 from tvm_ep.compiler.ir.graph import Tensor, loads
 from tvm_ep.compiler.ir.sizes import Axis, Size, Sym, maximum, minimum, never_negative
 from tvm_ep.compiler.ir.term import rewrite, substitute
-from tvm_ep.runtime.recipe import Array
+from tvm_ep.runtime.program.recipe import Array
 
 MOST_FOLDED = 64
 SIZE_TYPES = ("int64", "int32", "bool")

@@ -18,9 +18,9 @@ from tvm_ep.compiler.ir.loops import Loops
 from tvm_ep.compiler.ir.sizes import Axis, Shape, Size, product, ravel
 from tvm_ep.compiler.ir.term import parts, rewrite, walk
 from tvm_ep.compiler.settings import Settings
-from tvm_ep.runtime.lock import computed_once
-from tvm_ep.runtime.program import Fault
-from tvm_ep.runtime.recipe import Array, Recipe
+from tvm_ep.runtime.host.lock import computed_once
+from tvm_ep.runtime.program.program import Fault
+from tvm_ep.runtime.program.recipe import Array, Recipe
 
 T = TypeVar("T")
 

@@ -23,8 +23,8 @@ from tvm_ep.compiler.ir.folding import fold
 from tvm_ep.compiler.ir.graph import Derivation, Tensor, current, sizes, weight
 from tvm_ep.compiler.ir.loops import Check, Loops
 from tvm_ep.compiler.ir.sizes import Axis, Shape, Size, Sym, product, ravel, unravel
-from tvm_ep.runtime.program import Fault, Slot
-from tvm_ep.runtime.recipe import Array, Recipe
+from tvm_ep.runtime.program.program import Fault, Slot
+from tvm_ep.runtime.program.recipe import Array, Recipe
 
 
 def new_index(shape: Sequence[Size]) -> Shape:

@@ -1,4 +1,4 @@
-"""Writing a function that takes an entry's arguments, as `runtime/program.py` lays them out."""
+"""Writing a function that takes an entry's arguments, as `runtime/program/` lays them out."""
 
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.expr import Pointer

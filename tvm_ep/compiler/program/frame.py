@@ -14,8 +14,8 @@ from tvm_ep.compiler.program.kernel_functions import Instance, instantiate
 from tvm_ep.compiler.program.objects import ObjectFiles
 from tvm_ep.compiler.tir.sharing import MOST_TASKS
 from tvm_ep.errors import CompileError
-from tvm_ep.runtime.program import Candidates, KernelCall, Slot
-from tvm_ep.runtime.recipe import Recipe
+from tvm_ep.runtime.program.program import Candidates, KernelCall, Slot
+from tvm_ep.runtime.program.recipe import Recipe
 
 TASKS = Symbol("tasks")
 """`Slot.TASKS`, as a size."""

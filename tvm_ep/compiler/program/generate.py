@@ -10,7 +10,7 @@ from tvm_ep.compiler.program.launch import emit_launcher
 from tvm_ep.compiler.program.objects import building_library
 from tvm_ep.compiler.program.plan import emit_plan
 from tvm_ep.compiler.settings import Settings
-from tvm_ep.runtime.program import VM_BUILTINS, Entry, Port, Program
+from tvm_ep.runtime.program.program import VM_BUILTINS, Entry, Port, Program
 
 
 def generate(

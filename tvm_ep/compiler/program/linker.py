@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from tvm_ep.compiler.program.object_file import ObjectFile, Relocation
 from tvm_ep.errors import CompileError
-from tvm_ep.runtime import c_library, wire
+from tvm_ep.runtime.host import c_library
+from tvm_ep.runtime.loading import wire
 
 _LAUNCH_POINTER = "__TVMBackendParallelLaunch"  # the variable through which TVM's loops start
 _PAGE_BITS = 12

@@ -22,8 +22,8 @@ from tvm_ep.compiler.program.kernel_functions import (
 )
 from tvm_ep.compiler.program.object_file import ObjectFile, read_object
 from tvm_ep.compiler.tir.code import Routine, symbol_for
-from tvm_ep.runtime import c_library, interruptions
-from tvm_ep.runtime.lock import forks_held_off
+from tvm_ep.runtime.host import c_library, interruptions
+from tvm_ep.runtime.host.lock import forks_held_off
 
 _REMEMBERED = 2048  # functions, so that a variant or a retuned model compiles only what is new
 _MOST_THREADS = 8

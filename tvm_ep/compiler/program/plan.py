@@ -11,7 +11,7 @@ from tvm_ep.compiler.ir.graph import MOST_ELEMENTS, Graph
 from tvm_ep.compiler.ir.sizes import Size, Symbol, maximum, minimum, round_up, total
 from tvm_ep.compiler.program.entry_functions import EntryWriter
 from tvm_ep.compiler.program.frame import TASKS, Frame
-from tvm_ep.runtime.program import ALIGNMENT, FIRST_INPUT, Fault, Slot
+from tvm_ep.runtime.program.program import ALIGNMENT, FIRST_INPUT, Fault, Slot
 
 _UNOBTAINABLE = 1 << 62  # bytes: where the arena stops growing, short of overflow
 _CHECKS_IN_A_BRANCH = 32  # LLVM's time grows faster than the number of branches

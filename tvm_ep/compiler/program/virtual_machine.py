@@ -19,8 +19,8 @@ from tvm_ep.compiler.program import memory_file
 from tvm_ep.compiler.program.entry_functions import EntryWriter
 from tvm_ep.compiler.program.frame import Argument, Frame, Launch
 from tvm_ep.compiler.program.launch import launch
-from tvm_ep.runtime.lock import forks_held_off
-from tvm_ep.runtime.program import VM_BUILTINS
+from tvm_ep.runtime.host.lock import forks_held_off
+from tvm_ep.runtime.program.program import VM_BUILTINS
 
 _CALL, _TEST = VM_BUILTINS
 _LEADING = 5  # arguments of a call, before its pairs of a parameter (or -1) and a slot

@@ -34,7 +34,7 @@ from tvm_ep.compiler.tir.machine import Machine
 from tvm_ep.compiler.tir.math import POLYNOMIALS
 from tvm_ep.compiler.tir.operations import OPERATIONS, Tir, constant
 from tvm_ep.compiler.tir.values import Lane, Values, lane_of, width_of
-from tvm_ep.runtime.program import ALIGNMENT
+from tvm_ep.runtime.program.program import ALIGNMENT
 
 CHAINS = 4
 """Vectors that a reduction keeps in flight, to hide the latency of an addition."""

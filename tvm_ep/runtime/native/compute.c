@@ -1,5 +1,5 @@
 /* A run of one fused node: find the variant whose guards hold, let it plan, get the outputs from
- * ORT, and call it. runtime/program.py gives the calling convention.
+ * ORT, and call it. runtime/program/program.py gives the calling convention.
  *
  * A run takes no lock. It calls Python only for something that is not there yet: a variant, or a
  * VM for one more concurrent run. */

@@ -1,4 +1,4 @@
-/* Reading what `describe` in runtime/wire.py says of an entry. */
+/* Reading what `describe` in runtime/loading/wire.py says of an entry. */
 #include <stdlib.h>
 
 #include "stored.h"

@@ -1,6 +1,6 @@
 /* Reading and loading stored code. None of this knows ORT or Python.
  *
- * Python prepares all that is read here, and `runtime/wire.py` gives the encoding. Every size and
+ * Python prepares all that is read here, and `runtime/loading/wire.py` gives the encoding. Every size and
  * offset is checked, since a file may be damaged. */
 #pragma once
 
@@ -11,7 +11,7 @@
 #define EXPORT __attribute__((visibility("default")))
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
-/* As in runtime/program.py. */
+/* As in runtime/program/program.py. */
 enum { ABI = 1, ALIGNMENT = 64, MOST_VARIANTS = 64 };
 enum { TASKS = 0, FAULT = 1, FAULT_VALUE = 2, ARENA_BYTES = 3, OUTPUT_DIMS = 6 };
 enum { TABLE = 0, ARENA = 1, FIRST_INPUT = 2 };
@@ -93,7 +93,7 @@ typedef struct {
   const char *before_value, *after_value;
 } Fault;
 
-/* As `Entry` in runtime/program.py. Its texts point into its description. */
+/* As `Entry` in runtime/program/program.py. Its texts point into its description. */
 typedef struct {
   int (*plan)(Argument *), (*main)(Argument *);
   size_t table_size, input_count, output_count, weight_count, fault_count;

@@ -18,7 +18,7 @@ from tests.support import (
     random,
     tvm_session,
 )
-from tvm_ep.runtime.narrow import pack
+from tvm_ep.runtime.program.narrow import pack
 
 ORT = {"domain": "com.microsoft"}
 

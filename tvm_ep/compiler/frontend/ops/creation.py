@@ -19,7 +19,7 @@ from tvm_ep.compiler.ir.expr import Expr, const, lift, where
 from tvm_ep.compiler.ir.graph import Tensor, sizes
 from tvm_ep.compiler.ir.sizes import Shape, Size, ceildiv, maximum
 from tvm_ep.compiler.ir.tensors import compute, constant, from_sizes, replaced, reshape
-from tvm_ep.runtime.recipe import Array
+from tvm_ep.runtime.program.recipe import Array
 
 
 def as_shape(operand: Tensor) -> Shape:

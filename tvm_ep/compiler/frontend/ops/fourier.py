@@ -23,7 +23,7 @@ from tvm_ep.compiler.ir.tensors import (
     reshape,
     window,
 )
-from tvm_ep.runtime.recipe import Array
+from tvm_ep.runtime.program.recipe import Array
 
 _SHORT = 64  # points, up to which one product is quickest
 _LARGEST_PRIME = 128

@@ -17,7 +17,7 @@ from tvm_ep.compiler.ir.assumptions import UnsupportedError
 from tvm_ep.compiler.ir.expr import Expr
 from tvm_ep.compiler.ir.graph import Tensor
 from tvm_ep.compiler.ir.tensors import as_half, cast, pointwise
-from tvm_ep.runtime.lock import computed_once
+from tvm_ep.runtime.host.lock import computed_once
 
 F = TypeVar("F", bound=Callable[..., Any])
 

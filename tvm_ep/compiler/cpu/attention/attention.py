@@ -1,0 +1,287 @@
+"""softmax(Q K) V as one kernel, a few queries at a time, so that the scores stay in the cache."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tvm_ep.compiler.backend import Knobs, describe
+from tvm_ep.compiler.cpu.attention.masks import (
+    UNDERFLOW,
+    hidden_tail,
+    largest_magnitude,
+    may_hide_keys,
+)
+from tvm_ep.compiler.cpu.attention.operands import Operand, Tiles, group_of
+from tvm_ep.compiler.cpu.attention.softmax import COST_OF_A_SCORE, exponentiate, store_scores
+from tvm_ep.compiler.cpu.kernel import TiledKernel
+from tvm_ep.compiler.cpu.matmul.microkernel import point_at_rows
+from tvm_ep.compiler.cpu.matmul.panels import Matrix, Range, Rows
+from tvm_ep.compiler.cpu.matmul.pieces import finish
+from tvm_ep.compiler.cpu.target import Target
+from tvm_ep.compiler.ir.attention import Attention
+from tvm_ep.compiler.ir.expr import (
+    FALSE,
+    TRUE,
+    Expr,
+    accumulator,
+    address_of,
+    apply,
+    below,
+    by_reciprocals,
+    const,
+    fill,
+    guarded,
+    larger,
+    lift,
+    reduce,
+    where,
+)
+from tvm_ep.compiler.ir.sizes import (
+    Axis,
+    Size,
+    axes_of,
+    ceildiv,
+    maximum,
+    minimum,
+    round_up,
+)
+from tvm_ep.compiler.ir.term import substitute, walk
+
+if TYPE_CHECKING:
+    from tvm_ep.compiler.tir.code import CodeWriter
+
+_QUERY_BLOCK = 24
+_FEW_QUERIES = 12  # up to here, packing the keys and values costs more than it saves
+_COST_OF_READING = 8  # the keys and values, in queries
+
+
+@dataclass(frozen=True)
+class BlockedAttention(Attention, TiledKernel):
+    key_tiles: Tiles | None = None
+    value_tiles: Tiles | None = None
+    query_block: int = 0
+    few_queries: int = 0
+
+    @property
+    def work(self) -> Size:
+        scores = self.head.extent * (self.query.extent + _COST_OF_READING) * self.likely_keys
+        return scores * (self.depth.extent + self.feature.extent + COST_OF_A_SCORE)
+
+    @property
+    def workload(self) -> str:
+        extents = {"queries": self.query, "keys": self.key, "k": self.depth, "v": self.feature}
+        return describe("attention", self.score.dtype, **extents)
+
+    def scheduled(self, target: Target, knobs: Knobs) -> BlockedAttention:
+        block, few = knobs.get("query_block") or _QUERY_BLOCK, knobs.get("few_queries")
+        if few is None:
+            few = _FEW_QUERIES if group_of(self.query.extent) > 1 else _FEW_QUERIES // 2
+        return dataclasses.replace(
+            self,
+            key_tiles=Tiles.for_keys(self, target, knobs.get("vectors")),
+            value_tiles=Tiles.for_values(self, target),
+            query_block=block,
+            few_queries=min(few, block),
+        )
+
+    def emit(self, code: CodeWriter) -> None:
+        blocks = ceildiv(self.query.extent, self.query_block)
+        with code.shared([self.head.extent], blocks) as ((head,), start, count):
+            writer = _HeadWriter(code, substitute(self, {self.head: head}))
+            writer.prepare(start * self.query_block, count * self.query_block)
+            with code.loop(count, start) as block:
+                writer.attend(block * self.query_block)
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Some queries, and the range of keys that holds all that they see."""
+
+    first_query: Size
+    rows: Size
+    first_key: Size
+    keys: Size
+
+
+class _HeadWriter:
+    """Writes the code for some of the queries of one head."""
+
+    def __init__(self, code: CodeWriter, step: BlockedAttention) -> None:
+        assert step.key_tiles is not None
+        assert step.value_tiles is not None
+        self.code, self.step, self.dtype, block = code, step, step.score.dtype, step.query_block
+        keys = Matrix(step.keys, step.depth, step.key)
+        values = Matrix(step.values, step.key, step.feature)
+        self.keys = Operand(code, step, keys, step.key_tiles, block, step.few_queries)
+        self.values = Operand(code, step, values, step.value_tiles, block, step.few_queries)
+        self.packed_keys: Range = 0, 0
+        spare = max(self.keys.column_unit, self.values.step_unit) + code.wide
+        # An odd number of vectors, so that the rows do not share cache sets.
+        self.pitch = round_up(step.key.extent + spare, 2 * code.lanes) + code.lanes
+        self.features = round_up(step.feature.extent, self.values.column_unit)
+        self.scores = code.scratch(self.dtype, block * self.pitch)
+        self.sums = code.scratch(self.dtype, block * self.features)
+        self.peaks, self.scales = code.scratch(self.dtype, block), code.scratch(self.dtype, block)
+        self.query_rows, self.score_rows = (code.scratch("int64", block) for _ in range(2))
+        self.finds_mask = self.keys.is_packed is not FALSE and may_hide_keys(step)
+        self.largest_key = code.variable(const(-1, self.dtype))  # until it is needed
+
+    def _block(self, first_query: Size, most_rows: Size) -> _Block:
+        code, step = self.code, self.step
+        rows = code.index(minimum(most_rows, step.query.extent - first_query))
+
+        def extreme(kind: str, limit: Size) -> Size:
+            if step.query not in axes_of(limit):
+                return code.index(limit)
+            return code.integer(
+                reduce(
+                    kind, [rows], lambda i: lift(substitute(limit, {step.query: first_query + i}))
+                )
+            )
+
+        unit = math.lcm(self.keys.column_unit, self.values.step_unit)
+        first = code.index(extreme("min", step.first_key) // unit * unit)
+        keys = code.index(maximum(extreme("max", step.end_key) - first, 0))
+        return _Block(first_query, rows, first, keys)
+
+    def prepare(self, first_query: Size, most_rows: Size) -> None:
+        """Packs the keys and values that those queries see."""
+        code, step = self.code, self.step
+        point_at_rows(code, self.score_rows, self.scores, self.pitch, step.query_block)
+        if self.keys.is_packed is FALSE:
+            return
+        own = self._block(first_query, most_rows)
+        count, unit = own.keys, self.values.step_unit
+        if unit > 1:  # the scale of a block of values must not depend on this task's share
+            head = self._block(0, step.query.extent)
+            most = maximum(head.first_key + head.keys - own.first_key, 0)
+            count = code.index(minimum(round_up(count, unit), most))
+        self.packed_keys = own.first_key, count
+        self.keys.pack(self.packed_keys)
+        self.values.pack(self.packed_keys)
+
+    def attend(self, first_query: Size) -> None:
+        code, step = self.code, self.step
+        block = self._block(first_query, step.query_block)
+        with code.loop(block.rows) as i:
+            at = {step.query: first_query + i, step.depth: 0}
+            code.store(self.query_rows[i], lift(substitute(address_of(step.queries.element), at)))
+        if self.finds_mask:
+            block = self._score_unmasked(block)
+        else:
+            self._score(block)
+        # In a loop of its own, so that one row's chain of latencies overlaps the next one's.
+        with code.loop(block.rows) as i:
+            code.store(self.scales[i], self._weigh(block, i))
+        weights = Rows(self.score_rows, block.rows, self.sums, self.features)
+        self.values.multiply(weights, (block.first_key, block.keys), self.packed_keys[0])
+        with code.loop(block.rows) as i:
+            for j in code.vectors(step.feature.extent):
+                at = {step.query: first_query + i, step.feature: j}
+                finish(code, step, at, self.sums[i * self.features + j] * self.scales[i])
+
+    def _visible(self, block: _Block, row: Size) -> tuple[Size, Size]:
+        """The keys that a row sees, as a start among the block's and a length."""
+        code, step = self.code, self.step
+        limits = step.first_key, step.end_key
+        if step.first_key == 0 and step.query not in axes_of(step.end_key):
+            return 0, block.keys
+        first, end = substitute(limits, {step.query: block.first_query + row})
+        start = 0 if first == 0 else code.index(minimum(first - block.first_key, block.keys))
+        return start, code.index(maximum(minimum(end - block.first_key, block.keys) - start, 0))
+
+    def _score_of(self, block: _Block, product: Expr, row: Size, key: Size) -> Expr:
+        at = {self.step.query: block.first_query + row, self.step.key: block.first_key + key}
+        return fill(substitute(by_reciprocals(self.step.score), at), product)
+
+    def _sink(self, block: _Block, row: Size) -> Expr | None:
+        return substitute(self.step.sink, {self.step.query: block.first_query + row})
+
+    def _score(self, block: _Block) -> None:
+        """Leaves each row's scores, and the largest of them."""
+        code = self.code
+        queries = Rows(self.query_rows, block.rows, self.scores, self.pitch)
+        self.keys.multiply(queries, (block.first_key, block.keys), self.packed_keys[0])
+        with code.loop(block.rows) as i:
+            start, length = self._visible(block, i)
+            row = self.scores + (i * self.pitch + start)
+            peak = store_scores(
+                code, row, length, lambda j: self._score_of(block, row[j], i, start + j)
+            )
+            sink = self._sink(block, i)
+            code.store(self.peaks[i], larger(peak, sink) if sink else peak)
+
+    def _score_unmasked(self, block: _Block) -> _Block:
+        """As `_score`, but only up to the last key that matters. Returns that smaller block."""
+        code = self.code
+        bound = code.variable(const(math.inf, self.dtype))
+        corner = self._score_of(block, const(0, self.dtype), block.rows - 1, block.keys - 1)
+        with code.when(
+            guarded(self.keys.is_packed & below(0, block.keys), corner < UNDERFLOW, FALSE)
+        ):
+            code.assign(bound, self._bound_on_products(block))
+        keys, hidden = hidden_tail(
+            code, lambda *args: self._score_of(block, *args), bound, block.rows, block.keys
+        )
+        # A row that is wholly masked has its peak down there too. Then it takes all the keys.
+        is_pending = code.variable(TRUE)
+        with code.repeat(is_pending):
+            self._score(dataclasses.replace(block, keys=code.integer(keys)))
+            lowest = code.variable(reduce("min", [block.rows], lambda i: self.peaks[i]))
+            code.assign(is_pending, (keys < block.keys) & ~(hidden - lowest < UNDERFLOW))
+            code.assign(keys, where(is_pending, block.keys, keys))
+        return dataclasses.replace(block, keys=code.integer(keys))
+
+    def _bound_on_products(self, block: _Block) -> Expr:
+        """Or NaN if a value is not finite, since even a weight of 0 passes that on."""
+        code, step = self.code, self.step
+        with code.when(self.largest_key < 0):
+            key, value = (
+                largest_magnitude(code, each.part(self.packed_keys))
+                for each in (self.keys, self.values)
+            )
+            code.assign(self.largest_key, key + value * 0)
+        queries = Matrix(step.queries.element, step.depth, step.query)
+        largest_query = largest_magnitude(
+            code, queries.part(step.query, block.first_query, block.rows)
+        )
+        terms = lift(step.depth.extent + 1, self.dtype)  # one more covers the rounding
+        return largest_query * self.largest_key * terms
+
+    def _weigh(self, block: _Block, i: Size) -> Expr:
+        """Turns a row of scores into weights. Returns the factor that they still lack."""
+        code, step = self.code, self.step
+        start, length = self._visible(block, i)
+        row = self.scores + i * self.pitch
+        total = exponentiate(code, row + start, length, self.peaks[i])
+        if sink := self._sink(block, i):
+            total = total + apply("exp_nonpositive", sink - self.peaks[i])
+        scale = code.variable(guarded(below(0, length), 1.0 / total, 1))
+        if step.probability is not accumulator(self.dtype):
+            at = {step.query: block.first_query + i}
+            probability = substitute(step.probability, at)
+            with code.when(_changes_weights(probability, step.key, scale)):
+                for j in code.vectors(length):
+                    here = substitute(probability, {step.key: block.first_key + start + j})
+                    code.store(row[start + j], fill(here, row[start + j] * scale))
+                code.assign(scale, const(1, self.dtype))
+        end = round_up(block.keys, self.values.step_unit)
+        for first, count in ((0, start), (start + length, end - start - length)):
+            if count != 0:
+                for j in code.vectors(count):
+                    code.store(row[first + j], const(0, self.dtype))
+        return scale
+
+
+def _changes_weights(probability: Expr, key: Axis, scale: Expr) -> Expr:
+    """Models zero the NaN of a row that is wholly masked. Other rows need no pass for that."""
+    plain = accumulator(scale.dtype)
+    if probability.op != "select" or probability.args[1:] != (const(0, scale.dtype), plain):
+        return TRUE
+    condition: Expr = probability.args[0]
+    if condition is apply("is_nan", plain):
+        return ~((scale > 0) & (scale < math.inf))
+    return TRUE if key in condition.axes or plain in walk(condition) else condition

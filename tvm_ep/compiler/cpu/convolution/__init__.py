@@ -1,0 +1,1 @@
+"""Convolutions: the algorithms, and what each costs."""

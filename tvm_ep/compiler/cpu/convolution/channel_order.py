@@ -1,0 +1,139 @@
+"""Chooses the convolutions that keep their channels in planes, rather than last.
+
+A network does best with its channels last, but its inputs and outputs are in planes, and so are
+the lanes of a layer with few filters. Turning a tensor between the two costs a pass over it, so
+neighbours are chosen together. A region is the tensors that loops join by their channel axis. It
+has one order, and the cheapest orders are found by changing one region at a time.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tvm_ep.compiler.cpu.convolution import costs as costs
+from tvm_ep.compiler.cpu.convolution import planar, planar_phases
+from tvm_ep.compiler.cpu.target import Target
+from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, loads
+from tvm_ep.compiler.ir.loops import Loops
+from tvm_ep.compiler.ir.products import Convolution
+from tvm_ep.compiler.ir.sizes import axes_of
+
+_CHANNELS = 1  # the axis
+_WORTHWHILE = 0.9  # of the cost with the channels last, whose kernels are the steadier
+_MOST_ROUNDS = 4
+
+Region = tuple[Tensor, int]
+"""Named by one of its tensors' axes."""
+
+
+@dataclass(frozen=True, eq=False)
+class _CostedConvolution:
+    step: Step
+    costs: tuple[float, float]  # with the channels last, and in planes
+    ends: tuple[tuple[Region, float], ...]  # its input and its result, and what turning each costs
+
+    def cost(self, is_planar: bool, regions: dict[Region, bool]) -> float:
+        turning = sum(cost for region, cost in self.ends if regions[region] != is_planar)
+        return self.costs[is_planar] + turning
+
+    def least_cost(self, regions: dict[Region, bool]) -> float:
+        return min(self.cost(False, regions), self.cost(True, regions))
+
+
+def use_planar_kernels(graph: Graph, target: Target) -> None:
+    """Replaces those convolutions. The others are left for the kernels that put channels last."""
+    chosen = _planar_steps(graph, target)
+    for step in graph.rebuilding():
+        if step in chosen:
+            graph.define(step.writes[0], _in_planes, chosen[step])
+        else:
+            graph.steps.append(step)
+
+
+def _in_planes(conv: costs.AnyConvolution) -> Tensor:
+    convolve = planar.convolve if isinstance(conv, Convolution) else planar_phases.convolve
+    return convolve(conv.image, conv.weights, conv.windows, conv.groups)
+
+
+def _planar_steps(graph: Graph, target: Target) -> dict[Step, costs.AnyConvolution]:
+    convs = {
+        s: s.computation for s in graph.steps if isinstance(s.computation, costs.AnyConvolution)
+    }
+    if not any(map(costs.can_be_planar, convs.values())):
+        return {}
+    region_of = _regions(graph)
+    layers = []
+    for step, conv in convs.items():
+        own = 0.0, float("inf")
+        if costs.can_be_planar(conv):
+            own = (
+                costs.with_channels_last(conv, target),
+                costs.in_planes(conv, target) / _WORTHWHILE,
+            )
+        ends = [
+            (region_of((t, _CHANNELS)), costs.transposing(t, target))
+            for t in (conv.image, conv.result)
+        ]
+        layers.append(_CostedConvolution(step, own, tuple(ends)))
+    neighbours: dict[Region, list[_CostedConvolution]] = defaultdict(list)
+    for layer in layers:
+        for region, _ in layer.ends:
+            neighbours[region] += [layer] * (layer not in neighbours[region][-1:])
+    # What a region's inputs, outputs and other fixed tensors cost, if it is last or in planes.
+    fixed = {region: [0.0, 0.0] for region in neighbours}
+    for tensor, axis in _row_major_axes(graph):
+        if (region := region_of((tensor, axis))) in fixed:
+            is_last = all(size == 1 for size in tensor.shape[axis + 1 :])
+            fixed[region][is_last] += costs.transposing(tensor, target)
+
+    def improved(start: bool) -> tuple[float, dict[Region, bool]]:
+        regions = dict.fromkeys(neighbours, start)
+        for region in list(neighbours) * _MOST_ROUNDS:
+            around = []
+            for is_planar in (False, True):
+                regions[region] = is_planar
+                near = sum(layer.least_cost(regions) for layer in neighbours[region])
+                around.append(fixed[region][is_planar] + near)
+            regions[region] = around[True] < around[False]
+        total = sum(fixed[region][is_planar] for region, is_planar in regions.items())
+        return total + sum(layer.least_cost(regions) for layer in layers), regions
+
+    _, best = min(map(improved, (False, True)), key=lambda found: found[0])
+    planar_layers = (each for each in layers if each.cost(True, best) < each.cost(False, best))
+    return {each.step: convs[each.step] for each in planar_layers}
+
+
+def _regions(graph: Graph) -> Callable[[Region], Region]:
+    """Joins each axis of a loop's result to the axis of its large operands that moves with it."""
+    leaders: dict[Region, Region] = {}
+
+    def leader(axis: Region) -> Region:
+        while (above := leaders.get(axis, axis)) != axis:
+            leaders[axis] = leaders.get(above, above)
+            axis = above
+        return axis
+
+    for step in graph.steps:
+        if not isinstance(loops := step.computation, Loops):
+            continue
+        result, *own_index = loops.store.args
+        for load in loads(loops.value):
+            operand, *index = load.args
+            if operand.recipe or not load.axes.issuperset(loops.axes):
+                continue
+            for number, position in enumerate(own_index):
+                moving = [n for n, i in enumerate(index) if axes_of(position) & axes_of(i)]
+                if moving:
+                    leaders[leader((result, number))] = leader((operand, moving[-1]))
+    return leader
+
+
+def _row_major_axes(graph: Graph) -> Iterator[Region]:
+    """Of the tensors whose order is not ours to choose."""
+    tensors = [*graph.inputs, *graph.outputs]
+    for step in graph.steps:
+        if not isinstance(step.computation, Loops | costs.AnyConvolution):
+            tensors += (*step.reads, *step.writes)
+    for tensor in dict.fromkeys(tensors):
+        if sum(size != 1 for size in tensor.shape[1:]) > 1:
+            yield from ((tensor, axis) for axis in range(tensor.rank))

@@ -1,0 +1,423 @@
+"""A convolution whose vectors run along the pixels, so that each channel stays a plane.
+
+It reads and writes ONNX's own order, needs no packed weights, and fills its lanes however few the
+filters are. A block of the input is first staged: padded, and split into the phases of the stride.
+Every tap is then a fixed distance away, and the block's lines are one flat run, whose outputs in
+the gaps between the lines are thrown away.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tvm_ep.compiler.backend import Kernel
+from tvm_ep.compiler.cpu.matmul.pieces import finish
+from tvm_ep.compiler.ir.computation import Row
+from tvm_ep.compiler.ir.expr import (
+    Expr,
+    Pointer,
+    accumulator,
+    address_of,
+    below,
+    const,
+    fma,
+    inside,
+    lift,
+)
+from tvm_ep.compiler.ir.graph import Tensor, current
+from tvm_ep.compiler.ir.sizes import (
+    Axis,
+    Size,
+    bounds,
+    ceildiv,
+    maximum,
+    minimum,
+    product,
+    round_up,
+    stride,
+    unravel,
+)
+from tvm_ep.compiler.ir.tensors import arithmetic, in_row_major, reduced, reshape
+from tvm_ep.compiler.ir.term import substitute
+from tvm_ep.compiler.ir.windows import Window, sources
+from tvm_ep.compiler.tir.machine import Machine
+
+if TYPE_CHECKING:
+    from tvm_ep.compiler.tir.code import CodeWriter
+
+_MOST_FILTERS, _MOST_VECTORS = 6, 8  # of a register tile
+_MOST_LINE_TAPS = 11  # whose weights are in registers
+_LINE = 16  # floats in a line of the cache
+_SUMS = 4096  # of a block, for a tile's filters. They stay in the first-level cache
+_MOST_PIXELS = 2048
+_SHORTEST_LINE = 64  # that is cut from a longer one
+_COST_OF_A_PASS = 16  # in multiply-adds
+
+
+@dataclass(frozen=True)
+class Taps:
+    """A window's taps, once its axis is split into the phases of the stride."""
+
+    starts: tuple[Size, ...]  # of each phase: the input that the first output's lowest tap reads
+    places: tuple[tuple[int, int], ...]  # of each tap: its phase, and its distance along that
+
+    @staticmethod
+    def of(window: Window) -> Taps:
+        distances = [tap * window.dilation for tap in range(window.taps)]
+        lowest = min(distances)
+        split = [divmod(distance - lowest, window.stride) for distance in distances]
+        phases = sorted({phase for _, phase in split})
+        starts = tuple(lowest + phase - window.before for phase in phases)
+        return Taps(starts, tuple((phases.index(phase), shift) for shift, phase in split))
+
+    @property
+    def halo(self) -> int:
+        return max(shift for _, shift in self.places)
+
+
+def register_tile(machine: Machine, filters: int) -> tuple[int, int]:
+    """Its filters and vectors."""
+    height = ceildiv(filters, ceildiv(filters, _MOST_FILTERS))
+    assert isinstance(height, int)
+    return height, min((machine.registers - 1) // (height + 1), _MOST_VECTORS)
+
+
+@dataclass(frozen=True)
+class _OutputBlock:
+    """The most outputs that are computed at once, and how their inputs are staged."""
+
+    lines: Size
+    columns: Size
+    pitch: Size  # from one line to the next
+    plane: int  # from one phase to the next
+    flat: int  # room for one filter's sums
+
+
+@dataclass(frozen=True)
+class Planar(Kernel):
+    image: Axis
+    group: Axis
+    filter: Axis
+    slab: Axis  # the output's axes before its last two
+    line: Axis
+    output: Axis
+    channel: Axis
+    slab_tap: Axis
+    input_line: Axis
+    input_column: Axis
+    line_window: Window
+    window: Window
+    pixel: Row
+    inside_input: Expr  # along the slab's axes
+    weights: Row  # of a filter, by channel and then by tap
+
+    @property
+    def takes_epilogue(self) -> bool:
+        return True
+
+    @property
+    def nest(self) -> tuple[Axis, ...]:
+        return self.image, self.group, self.filter, self.slab, self.line, self.output
+
+    @property
+    def flops(self) -> Size:
+        axes = *self.nest, self.channel, self.slab_tap
+        return 2 * product(a.extent for a in axes) * self.line_window.taps * self.window.taps
+
+    @property
+    def work(self) -> Size:
+        return self.flops // 2 + product(axis.extent for axis in self.nest) * _COST_OF_A_PASS
+
+    @property
+    def _layers(self) -> int:
+        """The images that a filter sums over."""
+        return int(bounds(self.channel.extent * self.slab_tap.extent)[1])
+
+    def _block(self, code: CodeWriter, height: int, vectors: int) -> _OutputBlock:
+        down, across = Taps.of(self.line_window), Taps.of(self.window)
+        planes, tile = self._layers * len(down.starts) * len(across.starts), vectors * code.lanes
+        # Staged inputs must stay in the second-level cache, if many tiles will read them.
+        pixels = max(code.target.cache_bytes // 16 // planes, tile * (1 if height > 4 else 2))
+        pixels = min(pixels, _SUMS // height, _MOST_PIXELS) // tile * tile
+        widest = (
+            max(pixels // (3 * code.wide) * code.lanes, _SHORTEST_LINE) if down.halo else pixels
+        )
+        columns = _even_part(self.output.extent, widest, code.lanes)
+        pitch = columns + across.halo
+        most_lines = maximum((pixels + across.halo) // pitch, 1)
+        lines = _even_part(self.line.extent, most_lines, 1)
+        if shares_lines(height, self.line_window):  # whole tiles, if there is room for one
+            lines = minimum(maximum(most_lines // _MOST_VECTORS, 1) * _MOST_VECTORS, most_lines)
+            lines = maximum(minimum(lines, self.line.extent), 1)
+        longest = min(bounds(pitch)[1], widest + across.halo)
+        flat = min(bounds(lines * pitch)[1], max(pixels + across.halo, longest))
+        plane = int(flat + down.halo * longest + across.halo)
+        # An odd number of vectors, so that the planes do not fall into one set of the cache.
+        odd = [(math.ceil(size / code.lanes) + 1 | 1) * code.lanes for size in (plane, flat)]
+        return _OutputBlock(code.index(lines), code.index(columns), code.index(pitch), *odd)
+
+    def emit(self, code: CodeWriter) -> None:
+        filters = int(bounds(self.filter.extent)[1])
+        height, vectors = register_tile(code.target, filters)
+        block = self._block(code, height, vectors)
+        down, across = Taps.of(self.line_window), Taps.of(self.window)
+        layer = len(down.starts) * len(across.starts) * block.plane
+        staged = code.scratch("float32", self._layers * layer)
+        sums = code.scratch("float32", height * block.flat)
+        taps = list(itertools.product(down.places, across.places))
+        distances = code.scratch("int64", len(taps))
+        for tap, ((line_phase, below_by), (phase, beside_by)) in enumerate(taps):
+            plane = line_phase * len(across.starts) + phase
+            code.store(
+                distances[tap], lift(plane * block.plane + below_by * block.pitch + beside_by)
+            )
+        first_weight = substitute(address_of(self.weights.element), {self.weights.axis: 0})
+        filter_pitch = stride(self.weights.element.args[1], self.filter)
+        assert filter_pitch is not None
+        outer = self.image, self.group, self.slab
+        grid = ceildiv(self.line.extent, block.lines), ceildiv(self.output.extent, block.columns)
+        blocks = code.shared([*(a.extent for a in outer), *grid], ceildiv(filters, height))
+        with code.flushing_denormals(), blocks as ((*index, row, column), first_tile, tiles):
+            at = dict(zip(outer, index, strict=True))
+            top, left = code.index(row * block.lines), code.index(column * block.columns)
+            lines = code.index(minimum(self.line.extent - top, block.lines))
+            columns = code.index(minimum(self.output.extent - left, block.columns))
+            self._stage(code, staged, block, at, (top, lines), (left, columns))
+            corner = {self.line: top, self.output: left}
+            length = ceildiv((lines - 1) * block.pitch + columns, code.lanes)
+            with code.loop(tiles, first_tile) as tile:
+                first, count = tile * height, minimum(filters - tile * height, height)
+                weights = substitute(first_weight, at | {self.filter: first})
+                operands = staged.address, distances.address, weights, filter_pitch, sums.address
+                results = [
+                    code.index(substitute(address_of(self.store), at | corner | {self.filter: i}))
+                    for i in (first, first + 1)
+                ]
+                if shares_lines(filters, self.line_window):
+                    by_lines = _LineSums(
+                        down.places, self.window.taps, len(across.starts) * block.plane
+                    )
+                    code.call(by_lines, lines, columns, block.pitch, self._layers, layer, *operands)
+                else:
+                    for rows in sorted({height, filters % height or height}):
+                        with code.when(below(count, rows + 1) & below(rows - 1, count)):
+                            routine = _Sums(rows, vectors, len(taps))
+                            ahead = minimum(filters - first - rows, rows)
+                            sizes = length, ahead, self._layers, layer, block.flat
+                            code.call(routine, *sizes, *operands, *results)
+                with code.loop(count) as i, code.loop(lines) as line:
+                    own = at | {self.filter: first + i, self.line: top + line}
+                    for j in code.vectors(columns, code.width_for(self.value, columns)):
+                        result = sums[i * block.flat + line * block.pitch + j]
+                        finish(code, self, own | {self.output: left + j}, result)
+
+    def _stage(
+        self,
+        code: CodeWriter,
+        staged: Pointer,
+        block: _OutputBlock,
+        at: dict[Axis, Size],
+        lines: tuple[Size, Size],
+        columns: tuple[Size, Size],
+    ) -> None:
+        """`lines` and `columns` are the block's first output and its count."""
+        down, across = Taps.of(self.line_window), Taps.of(self.window)
+        phases = len(down.starts) * len(across.starts)
+        step, width = self.window.stride, columns[1] + across.halo
+        spans = []  # of each phase: its first input, and the columns that fall on the image
+        for start in across.starts:
+            source = columns[0] * step + start
+            begin = code.index(minimum(maximum(ceildiv(-source, step), 0), width))
+            end = minimum(maximum(ceildiv(self.input_column.extent - source, step), begin), width)
+            spans.append((source, begin, code.index(end)))
+        with (
+            code.loop(self.channel.extent) as channel,
+            code.loop(self.slab_tap.extent) as slab_tap,
+            code.loop(lines[1] + down.halo) as line,
+        ):
+            layer = staged + (channel * self.slab_tap.extent + slab_tap) * phases * block.plane
+            own = at | {self.channel: channel, self.slab_tap: slab_tap}
+            for number, start in enumerate(down.starts):
+                source_line = (lines[0] + line) * self.line_window.stride + start
+                pixel = substitute(self.pixel.element, own | {self.input_line: source_line})
+                rows = [
+                    layer + ((number * len(spans) + phase) * block.plane + line * block.pitch)
+                    for phase in range(len(spans))
+                ]
+                is_inside = inside([source_line], [self.input_line.extent])
+                is_inside &= substitute(self.inside_input, own)
+                with code.when(is_inside):
+                    for row, (source, begin, end) in zip(rows, spans, strict=True):
+                        _clear(code, row, begin)
+                        _clear(code, row + end, width - end)
+                        for j in code.vectors(code.index(end - begin)):
+                            column = {self.input_column: source + (begin + j) * step}
+                            code.store(row[begin + j], substitute(pixel, column))
+                with code.when(~is_inside):
+                    for row in rows:
+                        _clear(code, row, width)
+
+
+def _even_part(extent: Size, most: Size, multiple: int) -> Size:
+    """The length of the parts, if as few as possible are about equally long."""
+    length = round_up(ceildiv(extent, maximum(ceildiv(extent, most), 1)), multiple)
+    return maximum(minimum(length, extent), 1)
+
+
+def _clear(code: CodeWriter, row: Pointer, count: Size) -> None:
+    """It goes on to the end of a vector, over what is staged later."""
+    for j in code.vectors(round_up(count, code.lanes)):
+        code.store(row[j], const(0, row.dtype))
+
+
+@dataclass(frozen=True)
+class _Sums:
+    """Of some filters, over a run of vectors."""
+
+    filters: int
+    vectors: int  # at once
+    taps: int
+
+    def emit(self, code: CodeWriter, length: Size, *operands: Size) -> None:
+        for first, count in _in_tiles(code, length, self.vectors):
+            self._tile(code, first, count, *operands)
+
+    def _tile(
+        self, code: CodeWriter, first: Size, vectors: int, filters_ahead: Size, *operands: Size
+    ) -> None:
+        layers, layer_pitch, sums_pitch, staged, distances, weights, pitch, sums, *results = (
+            operands
+        )
+        lane = code.lane(code.lanes, code.lanes)
+        columns = [(first + vector) * code.lanes + lane for vector in range(vectors)]
+        totals = code.variables([const(0, "float32")] * (self.filters * vectors), lane)
+        # About where these sums will be stored: those lines arrive while they are computed.
+        for i, vector in itertools.product(
+            range(self.filters), range(0, vectors, _LINE // code.lanes)
+        ):
+            start = results[0] + i * (results[1] - results[0])
+            code.prefetch((Pointer(start, "float32") + (first + vector) * code.lanes).address)
+        matrix = Pointer(weights, "float32")
+        with code.loop(layers) as layer, code.loop(self.taps) as tap:
+            step = layer * self.taps + tap
+            distance = code.integer(Pointer(distances, "int64")[tap]) if self.taps > 1 else 0
+            inputs = Pointer(staged, "float32") + (layer * layer_pitch + distance)
+            pixels = code.variables([inputs[j] for j in columns])
+            if self.filters > 1:  # the next tile's weights follow these
+                code.prefetch((matrix + filters_ahead * pitch + self.filters * step).address)
+            for i in range(self.filters):
+                weight = code.variable(matrix[i * pitch + step])
+                for pixel, total in zip(pixels, totals[i * vectors :], strict=False):
+                    code.assign(total, fma(pixel, weight, total))
+        places = (i * sums_pitch + j for i in range(self.filters) for j in columns)
+        for place, total in zip(places, totals, strict=True):
+            code.store(Pointer(sums, "float32")[place], total)
+
+
+@dataclass(frozen=True)
+class _LineSums:
+    """Of one filter. A tile is a vector of each of several lines, which share their loads."""
+
+    line_taps: tuple[tuple[int, int], ...]  # as `Taps.places`
+    taps: int  # along a line
+    phase_pitch: int
+
+    def emit(self, code: CodeWriter, lines: Size, columns: Size, *operands: Size) -> None:
+        for first, count in _in_tiles(code, lines, _MOST_VECTORS):
+            # A line's last vector may reach into the next line, and gives the same sums there.
+            with code.loop(ceildiv(columns, code.lanes)) as vector:
+                self._tile(code, first, count, vector * code.lanes, *operands)
+
+    def _tile(
+        self, code: CodeWriter, line: Size, count: int, column: Size, *operands: Size
+    ) -> None:
+        pitch, layers, layer_pitch, staged, distances, weights, _, sums = operands
+        lane, corner = code.lane(code.lanes, code.lanes), code.index(line * pitch + column)
+        totals = code.variables([const(0, "float32")] * count, lane)
+        with code.loop(layers) as layer, code.loop(self.taps) as tap:
+            first_phase, first_shift = self.line_taps[0]  # whose taps come first in the table
+            distance = code.integer(Pointer(distances, "int64")[tap])
+            distance -= first_phase * self.phase_pitch + first_shift * pitch
+            inputs = Pointer(staged, "float32") + code.index(
+                layer * layer_pitch + distance + corner
+            )
+            first = Pointer(weights, "float32") + (layer * len(self.line_taps) * self.taps + tap)
+            own = code.variables([first[i * self.taps] for i in range(len(self.line_taps))], lane)
+            uses = collections.defaultdict(list)
+            for weight, (phase, shift) in zip(own, self.line_taps, strict=True):
+                for i, total in enumerate(totals):
+                    uses[phase, i + shift].append((weight, total))
+            for phase, i in sorted(uses):
+                pixel = code.variable(inputs[phase * self.phase_pitch + i * pitch + lane])
+                for weight, total in uses[phase, i]:
+                    code.assign(total, fma(pixel, weight, total))
+        for i, total in enumerate(totals):
+            code.store(Pointer(sums, "float32")[corner + i * pitch + lane], total)
+
+
+def _in_tiles(code: CodeWriter, length: Size, most: int) -> Iterator[tuple[Size, int]]:
+    """Each tile's start and length. The rest is taken in powers of two."""
+    with code.loop(length // most) as tile:
+        yield tile * most, most
+    rest = code.index(length % most)
+    for bit in reversed(range((most - 1).bit_length())):
+        with code.when(below(0, rest // 2**bit % 2)):
+            yield length - rest % 2 ** (bit + 1), 2**bit
+
+
+def shares_lines(filters: int, line_window: Window) -> bool:
+    """Whether `_LineSums` suits it. A lone filter would otherwise load for every multiply-add."""
+    is_near = 0 < Taps.of(line_window).halo < line_window.taps * 2
+    return filters == 1 and is_near and line_window.taps <= _MOST_LINE_TAPS
+
+
+def is_pointwise(x: Tensor, windows: Sequence[Window]) -> bool:
+    pairs = zip(windows, x.shape[2:], strict=True)
+    return all((w.taps, w.stride, w.before, w.outputs) == (1, 1, 0, size) for w, size in pairs)
+
+
+def convolve(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
+    """x is [batch, channel, ...] and w is [filter, channel of the group, ...], as in ONNX."""
+    if w.shape[0] == 1 and is_pointwise(x, windows):  # staging would cost more than the products
+        column = reshape(w, (1, w.shape[1], *[1] * len(windows)))
+        return reduced("add", arithmetic("mul", x, column), [1])
+    y = Tensor((x.shape[0], w.shape[0], *(each.outputs for each in windows)), x.dtype)
+    is_flat = is_pointwise(x, windows) or len(windows) == 1  # so the whole image is one line
+    if is_flat:
+        last = windows[0] if len(windows) == 1 else Window(1, 1, 1, 0, 0, product(x.shape[2:]))
+        windows = [Window(1, 1, 1, 0, 0, 1), last]
+    *others, line_window, window = windows
+    filters, channels = w.shape[0] // groups, w.shape[1]
+    slabs, slab_taps = [each.outputs for each in others], [each.taps for each in others]
+    extents = x.shape[0], groups, filters, product(slabs), line_window.outputs, window.outputs
+    image, group, filter_, slab, line, output = map(Axis, extents)
+    channel, slab_tap, depth = map(Axis, (channels, product(slab_taps), product(w.shape[1:])))
+    input_line, input_column = map(Axis, (1, product(x.shape[2:])) if is_flat else x.shape[-2:])
+    at = sources(others, unravel(slab, slabs), unravel(slab_tap, slab_taps))
+    inputs = unravel(input_column, x.shape[2:]) if is_flat else (*at, input_line, input_column)
+    outputs = unravel(output, y.shape[2:]) if is_flat else (*unravel(slab, slabs), line, output)
+    matrix = reshape(w, (w.shape[0], depth.extent))
+    if w not in current().inputs:  # the filters of a view may be unevenly spaced
+        matrix = in_row_major(matrix)
+    current().add(
+        Planar(
+            y[(image, group * filters + filter_, *outputs)],
+            accumulator(y.dtype),
+            *(image, group, filter_, slab, line, output),
+            channel,
+            slab_tap,
+            input_line,
+            input_column,
+            line_window,
+            window,
+            Row(x[(image, group * channels + channel, *inputs)], input_column),
+            inside(at, x.shape[2 : 2 + len(at)]),
+            Row(matrix[group * filters + filter_, depth], depth),
+        )
+    )
+    return y

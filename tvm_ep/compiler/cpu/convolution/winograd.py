@@ -1,0 +1,235 @@
+"""Which convolutions take Winograd's transforms, of what size, and their transformed weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tvm_ep.compiler.backend import Knobs, describe
+from tvm_ep.compiler.cpu.convolution.toom_cook import Transform, WholeTransform, largest_exact_sum
+from tvm_ep.compiler.cpu.convolution.winograd_kernels import (
+    MIDDLE_BYTE,
+    ByteWinograd,
+    FloatWinograd,
+)
+from tvm_ep.compiler.cpu.formats import dots, precision
+from tvm_ep.compiler.cpu.formats.arithmetic import Arithmetic
+from tvm_ep.compiler.cpu.matmul.matmul import current_target
+from tvm_ep.compiler.ir.computation import Row
+from tvm_ep.compiler.ir.dtypes import DTYPES
+from tvm_ep.compiler.ir.expr import (
+    Expr,
+    Value,
+    accumulator,
+    guarded,
+    inside,
+    lift,
+    reduce,
+)
+from tvm_ep.compiler.ir.graph import Tensor, current, weight
+from tvm_ep.compiler.ir.sizes import (
+    Axis,
+    Size,
+    ceildiv,
+    product,
+    typical,
+    unravel,
+)
+from tvm_ep.compiler.ir.tensors import (
+    arithmetic,
+    cast,
+    filled,
+    in_row_major,
+    move_axis,
+    precomputed,
+    reshape,
+    summed,
+    transpose,
+)
+from tvm_ep.compiler.ir.windows import Window, sources
+from tvm_ep.runtime.program.recipe import Recipe
+
+_FEWEST_CHANNELS = 16
+_MOST_PRODUCTS = 36  # in a tile; more would round too much
+# In multiply-adds.
+_COST_OF_A_TRANSFORM = 16  # for each point and channel
+_COST_OF_A_WEIGHT = 12  # of fetching it, while the multiply-adds go on
+_WORTHWHILE = 0.9
+_WORTHWHILE_FOR_BYTES = 0.7  # which the direct convolution multiplies four at a time
+_LONGEST_BLOCK = 64  # of 16-bit integers
+_MOST_GROWTH = 2.5  # of a large weight's memory, by being transformed
+_LARGE_WEIGHT = 1 << 20  # bytes
+_LIKELY_SAMPLES, _LIKELY_FRAMES = 2048, 128
+
+
+def _group_size(w: Tensor, groups: int) -> tuple[int, int]:
+    """Its filters and channels."""
+    return w.static_shape[0] // groups, w.static_shape[1]
+
+
+def workload_of(w: Tensor, windows: Sequence[Window], groups: int) -> str:
+    """The key of a convolution that can be transformed, or ""."""
+    if not w.recipe or not _gains(w.dtype) or min(_group_size(w, groups)) < _FEWEST_CHANNELS:
+        return ""
+    if any(each.stride > 1 for each in windows) or not _transforms(w, windows, 2):
+        return ""
+    geometry: dict[str, Size] = {f"taps{axis}": each.taps for axis, each in enumerate(windows)}
+    geometry |= {f"size{axis}": each.outputs for axis, each in enumerate(windows)}
+    return describe("winograd", w.dtype, groups=groups, n=w.shape[0], k=w.shape[1], **geometry)
+
+
+def _gains(dtype: str) -> bool:
+    """Transformed bytes take 16 bits, which loses to an exact instruction for bytes."""
+    has_byte_dot = any(
+        d.group == 4 and d.result == "total" for d in dots.available(current_target())
+    )
+    return dtype == "float32" or (dtype == "int8" and not has_byte_dot)
+
+
+def _transforms(w: Tensor, windows: Sequence[Window], outputs: int) -> tuple[Transform, ...]:
+    """For tiles of that many outputs along each axis. None if there are no such."""
+    kind = WholeTransform if w.dtype == "int8" else Transform
+    each = tuple(kind(outputs if window.taps > 1 else 1, window.taps) for window in windows)
+    if not all(t.exists for t in each) or not 1 < math.prod(t.size for t in each) <= _MOST_PRODUCTS:
+        return ()
+    largest_sum = math.prod(w.static_shape[1:]) * MIDDLE_BYTE**2
+    return each if kind is Transform or largest_sum <= largest_exact_sum(each) else ()
+
+
+def possible_outputs(w: Tensor, windows: Sequence[Window]) -> list[int]:
+    """Along each axis of a tile. 1 is the direct convolution."""
+    return [1, *(outputs for outputs in (2, 4) if _transforms(w, windows, outputs))]
+
+
+def _arithmetic(
+    w: Tensor, groups: int, transforms: Sequence[Transform], knobs: Knobs
+) -> Arithmetic:
+    """Transforms magnify rounding, so they take integers in short blocks, and never bfloat16."""
+    target, (filters, channels) = current_target(), _group_size(w, groups)
+    found = {"float32": Arithmetic.plain("float32")}
+    if "int16" in precision.candidates(target, w, channels):
+        found["int16"] = precision.in_halves(target, channels, _LONGEST_BLOCK)
+    return precision.choose(target, found, channels, filters, knobs)
+
+
+def count_tiles(
+    sides: Sequence[int], windows: Sequence[Window], transforms: Sequence[Transform]
+) -> int:
+    each = zip(sides, windows, transforms, strict=True)
+    return math.prod(-(-side // (t.outputs * w.dilation)) * w.dilation for side, w, t in each)
+
+
+def best_transforms(
+    w: Tensor, windows: Sequence[Window], groups: int, outputs: int | None
+) -> tuple[Transform, ...]:
+    """Those that the knob asks for, or else the cheapest. None where direct is best."""
+    filters, channels = _group_size(w, groups)
+    filters = -(-filters // 8) * 8
+    if len(windows) == 1:  # after long strides, such as an STFT's, a signal may be a few frames
+        guess = min(max(typical(windows[0].outputs, _LIKELY_SAMPLES), 1), _LIKELY_FRAMES)
+    else:  # networks halve an image as they double its channels
+        guess = min(max(3584 // (groups * channels), 7), 56)
+    extents = [each.outputs if isinstance(each.outputs, int) else guess for each in windows]
+
+    def cost(transforms: Sequence[Transform]) -> float:
+        if not transforms:
+            weights = math.prod(each.taps for each in windows) * filters * channels
+            share = _WORTHWHILE_FOR_BYTES if w.dtype == "int8" else _WORTHWHILE
+            return share * weights * max(math.prod(extents), _COST_OF_A_WEIGHT)
+        growth = math.prod(t.size / t.taps for t in transforms) * (2 if w.dtype == "int8" else 1)
+        size = math.prod(w.static_shape) * DTYPES[w.dtype].bits // 8
+        if growth > _MOST_GROWTH and size > _LARGE_WEIGHT:
+            return math.inf
+        tiles = count_tiles(extents, windows, transforms)
+        each = filters * channels * max(tiles, _COST_OF_A_WEIGHT)
+        each += tiles * (filters + channels) * _COST_OF_A_TRANSFORM
+        return math.prod(t.size for t in transforms) * each
+
+    if outputs is not None:
+        return _transforms(w, windows, outputs) if outputs > 1 else ()
+    return min([(), _transforms(w, windows, 2), _transforms(w, windows, 4)], key=cost)
+
+
+def convolve(
+    x: Tensor,
+    w: Tensor,
+    windows: Sequence[Window],
+    groups: int,
+    transforms: Sequence[Transform],
+    label: str,
+    padding: Value,
+) -> Tensor:
+    """A dilated convolution is several interleaved plain ones, so its tiles are spread out."""
+    (filters, channels), kernel = _group_size(w, groups), w.shape[2:]
+    pairs = list(zip(windows, transforms, strict=True))
+    grid = [n for v, t in pairs for n in (ceildiv(v.outputs, t.outputs * v.dilation), v.dilation)]
+    inner, outer = [t.outputs for t in transforms], [t.size for t in transforms]
+    extents = x.shape[0] * product(grid), product(inner), product(outer), channels, filters
+    tile, corner, point, channel, filter_ = map(Axis, extents)
+    group = Axis(groups)
+    own_filter = group * filters + filter_
+    image, *place = unravel(tile, (x.shape[0], *grid))
+    blocks = zip(pairs, place[::2], place[1::2], strict=True)
+    origins = [block * t.outputs * v.dilation + phase for (v, t), block, phase in blocks]
+    steps = zip(origins, unravel(corner, inner), windows, strict=True)
+    outputs = [origin + step * each.dilation for origin, step, each in steps]
+    at = sources(windows, origins, unravel(point, outer))
+    by_tap = in_row_major(transpose(w, (*range(2, w.rank), 1, 0)))
+
+    y = Tensor((x.shape[0], w.shape[0], *(v.outputs for v in windows)), DTYPES[x.dtype].accumulator)
+    fields: dict[str, Any] = {
+        "store": y[(image, own_filter, *outputs)],
+        "value": accumulator(y.dtype),
+        "group": group,
+        "tile": tile,
+        "corner": corner,
+        "point": point,
+        "channel": channel,
+        "filter": filter_,
+        "transforms": tuple(transforms),
+        "pixel": Row(x[(image, group * channels + channel, *at)], channel),
+        "inside_input": inside(at, x.shape[2:]),
+        "is_stored": inside(outputs, y.shape[2:]),
+        "weights": Row(_transformed(cast(by_tap, "float32"), transforms, groups)[group, 0, 0]),
+        "padding": lift(padding),
+        "label": label,
+    }
+    if w.dtype == "int8":
+        halves = DTYPES["int16"].values
+        way = Arithmetic(dots.for_integers(current_target(), halves, halves), "int16")
+        current().add(ByteWinograd(**fields, arithmetic=way))
+        sums = reshape(summed(cast(w, "int32"), range(1, w.rank)), (w.shape[0], *[1] * len(kernel)))
+        return arithmetic("add", y, precomputed(Expr.__mul__, sums, filled(MIDDLE_BYTE, "int32")))
+
+    assert by_tap.recipe is not None
+    rarely_read = Recipe("rarely_read", by_tap.static_shape, by_tap.dtype, (by_tap.recipe,))
+    spare = in_row_major(weight(rarely_read))
+
+    def term(tap: Size, c: Size) -> Expr:
+        taps = unravel(tap, kernel)
+        source = sources(windows, outputs, taps)
+        pixel = guarded(inside(source, x.shape[2:]), x[(image, group * channels + c, *source)], 0)
+        return pixel * spare[(*taps, c, own_filter)]
+
+    way = _arithmetic(w, groups, transforms, Knobs(label))
+    direct = reduce("add", (product(kernel), channels), term)
+    current().add(FloatWinograd(**fields, arithmetic=way, direct=direct))
+    return y
+
+
+def _transformed(by_tap: Tensor, transforms: Sequence[Transform], groups: int) -> Tensor:
+    """[tap..., channel, filter] as [group, point and channel, filter]."""
+    for each in transforms:
+        assert by_tap.recipe is not None
+        if each.size > 1:
+            shape, matrix = (
+                (each.size, *by_tap.recipe.shape[1:]),
+                each.of_weights().ravel().tolist(),
+            )
+            by_tap = weight(
+                Recipe("transform", shape, by_tap.dtype, (by_tap.recipe,), tuple(matrix))
+            )
+        by_tap = move_axis(by_tap, 0, len(transforms) - 1)
+    *depth, filters = by_tap.shape
+    return move_axis(reshape(by_tap, (product(depth), groups, filters // groups)), 1, 0)

@@ -1,0 +1,1 @@
+"""The formats in which a product's operands are held, and the instructions that multiply them."""

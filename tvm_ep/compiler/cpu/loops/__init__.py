@@ -1,0 +1,1 @@
+"""Plain loop nests: elementwise work, movement and reductions."""

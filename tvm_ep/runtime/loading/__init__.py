@@ -1,0 +1,1 @@
+"""Loading a program's code into this process."""

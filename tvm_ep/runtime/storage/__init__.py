@@ -1,0 +1,1 @@
+"""What is written to files: archives, their records, and the cache."""

@@ -1,0 +1,1 @@
+"""Tuning logs, and the knobs that their records set."""

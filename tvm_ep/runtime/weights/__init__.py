@@ -1,0 +1,1 @@
+"""Packed weights, and how sessions share them."""
