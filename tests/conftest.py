@@ -7,7 +7,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when onnxruntime is imported
 import hypothesis
 import pytest
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "tests.numerics")
 
 # Each example compiles a model, so the default run tries few. For a long hunt:
 #   pytest --hypothesis-profile=long tests/...

@@ -28,11 +28,16 @@ IR_VERSION = 10
 _draws = {}
 
 
-def random(*shape, dtype="float32", low=None, high=None):
-    """Normal floats, or uniform values in [low, high). A test gets the same ones on every run."""
+def next_generator():
+    """A random generator that is seeded by the running test and by how many it has asked for."""
     test = os.environ.get("PYTEST_CURRENT_TEST", "")
     draw = next(_draws.setdefault(test, itertools.count()))
-    rng = np.random.default_rng([zlib.crc32(test.encode()), draw])
+    return np.random.default_rng([zlib.crc32(test.encode()), draw])
+
+
+def random(*shape, dtype="float32", low=None, high=None):
+    """Normal floats, or uniform values in [low, high). A test gets the same ones on every run."""
+    rng = next_generator()
     kind = np.dtype(dtype).kind
     if kind == "b":
         values = rng.random(shape) < 0.5
