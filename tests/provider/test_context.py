@@ -349,17 +349,15 @@ def kept_context(tmp_path, version):
 def test_a_context_of_each_format_still_runs(tmp_path, version, trust):
     files = kept_context(tmp_path, version)
     session = load(*files, rows(3), rows(20), on_cpu=["Binarizer"], trust_context=trust)
-    assert used_stored_code(session) == (trust and version > 1)
+    assert not used_stored_code(session)  # theirs is of an older ABI
 
 
-def test_kept_code_runs_when_python_has_to_load_it_too(tmp_path):
-    files = kept_context(tmp_path, archive.FORMAT_VERSION)
-    assert used_stored_code(load(*files, on_cpu=["Binarizer"], executor="graph", **TRUSTED))
-
-
-def test_compile_upgrades_an_old_context_in_its_place(tmp_path):
-    path, original = kept_context(tmp_path, 1)
-    assert compile_models([path], path.parent) == [path, path.with_name("mixed_tvm.bin")]
+@pytest.mark.parametrize("version", range(1, archive.FORMAT_VERSION + 1))
+def test_the_command_upgrades_an_old_context_in_its_place_without_the_original(tmp_path, version):
+    path, original = kept_context(tmp_path, version)
+    original = original.rename(tmp_path / "elsewhere.onnx")
+    run_python("from tvm_ep.cli import main; main()", "compile", path, "-o", path.parent)
+    assert files(path.parent) == ["mixed_ctx.onnx", "mixed_tvm.bin"]
     assert used_stored_code(load(path, original, on_cpu=["Binarizer"], **TRUSTED))
 
 

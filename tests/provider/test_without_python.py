@@ -28,6 +28,7 @@ from tests.provider.models import (
 )
 from tests.provider.test_context import DAMAGE, export, export_group, kept_context
 from tests.support import assert_close, cpu_session, parse, random
+from tvm_ep.precompile import compile_models
 
 COMMAND = "`tvm-ep compile "
 
@@ -130,11 +131,13 @@ def test_a_size_of_one_and_an_empty_past_need_no_compile(open_alone, tmp_path):
     assert_agrees(session, model, *runs)
 
 
-def test_kept_code_runs_and_an_older_format_names_its_upgrade(open_alone, tmp_path):
-    path, original = kept_context(tmp_path / "new", 2)
+@pytest.mark.parametrize(("version", "cause"), [(1, "older format 1"), (2, "for ABI 1")])
+def test_an_old_context_names_the_command_that_upgrades_it(open_alone, tmp_path, version, cause):
+    path, original = kept_context(tmp_path, version)
+    with pytest.raises(InvalidGraph, match=f"{cause}.*{COMMAND}MODEL_ctx.onnx"):
+        open_alone(path)
+    compile_models([path], path.parent)
     assert_agrees(open_alone(path), original, rows(7))
-    with pytest.raises(InvalidGraph, match=f"older format 1.*{COMMAND}"):
-        open_alone(kept_context(tmp_path / "old", 1)[0])
 
 
 def test_an_ordinary_model_is_left_to_ort_with_a_warning(open_alone, capfd):

@@ -1,5 +1,5 @@
 /* Judging a context model by its compatibility information, before it is loaded. That reads
- * "tvm_ep;abi=1;executor=graph;x86_64,avx,avx2;aarch64,neon", with one field for each target. */
+ * "tvm_ep;abi=2;executor=graph;x86_64,avx,avx2;aarch64,neon", with one field for each target. */
 #define _GNU_SOURCE
 #include <stdio.h>
 #include <stdlib.h>

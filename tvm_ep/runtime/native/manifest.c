@@ -45,8 +45,9 @@ bool manifest_load(Archive *archive, const char *name, Manifest *manifest, Probl
   if (!archive_blob(archive, name, &reader.rest, problem)) return false;
   size_t abi = read_number(&reader, SIZE_MAX);
   if (abi != ABI)
-    return complain(problem, "its code is for ABI %zu, and this library has ABI %d; make it "
-                             "again with `tvm-ep compile MODEL_ctx.onnx -o DIR`", abi, ABI);
+    return complain(problem, "its code is for ABI %zu, and this library has ABI %d; compile it "
+                             "again with `tvm-ep compile MODEL_ctx.onnx -o DIR`, which does not "
+                             "need the original model", abi, ABI);
   const char *needs_python = read_text(&reader), *lack = NULL;
   if (*needs_python) return complain(problem, "%s", needs_python);
   manifest->packed_weights = (Reader){read_bytes(&reader)};

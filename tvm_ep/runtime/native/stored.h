@@ -12,7 +12,7 @@
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 /* As in runtime/program/program.py. */
-enum { ABI = 1, ALIGNMENT = 64, MOST_VARIANTS = 64 };
+enum { ABI = 2, ALIGNMENT = 64, MOST_VARIANTS = 64 };
 enum { TASKS = 0, FAULT = 1, FAULT_VALUE = 2, ARENA_BYTES = 3, OUTPUT_DIMS = 6 };
 enum { TABLE = 0, ARENA = 1, FIRST_INPUT = 2 };
 

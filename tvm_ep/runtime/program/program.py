@@ -16,7 +16,7 @@ from enum import IntEnum
 
 from tvm_ep.runtime.program.recipe import Recipe
 
-ABI = 1
+ABI = 2
 """Stored code runs wherever this is the same. It covers the convention above, what `wire` encodes,
 and the imports. native/stored.h repeats it, and the next two."""
 
