@@ -14,6 +14,7 @@ from benchmarks import (
     training,
     tuning,
 )
+from benchmarks.families import speed
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command("table")(table.main)
@@ -22,6 +23,7 @@ app.command()(agreement.agreement)
 app.command()(agreement.twins)
 app.command("sweep")(sweep.main)
 app.command("generation")(generation.main)
+app.command("families")(speed.main)
 app.command("training")(training.main)
 app.command("profile")(profile.main)
 app.command("conformance")(conformance.main)

@@ -99,13 +99,18 @@ MODELS = {name: model for group in GROUPS.values() for name, model in group.item
 LARGE = ("minilm", "resnet50", "gpt2_prefill", "gpt2_decode", "whisper_enc", "vit", "ocr_rec")
 
 
+def folder() -> Path:
+    """Where built models are kept."""
+    found = Path(os.environ.get("ZOO_DIR") or "~/.cache/tvm-ep-zoo").expanduser()
+    found.mkdir(parents=True, exist_ok=True)
+    return found
+
+
 def path(name: str) -> Path:
     """The model's .onnx file, built on first use."""
-    folder = Path(os.environ.get("ZOO_DIR") or "~/.cache/tvm-ep-zoo").expanduser()
-    target = folder / f"{name}.onnx"
+    target = folder() / f"{name}.onnx"
     if not target.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        with tempfile.TemporaryDirectory(dir=folder()) as scratch:
             draft = Path(scratch) / target.name
             MODELS[name].build(draft)
             draft.replace(target)
