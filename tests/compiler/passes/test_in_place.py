@@ -1,8 +1,10 @@
+import copy
+
 import numpy as np
 import pytest
 
 from benchmarks.closeness import assert_close
-from tests.support import cpu_session, parse, random, run_in_place, tvm_session
+from tests.support import check, cpu_session, parse, random, run_in_place, tvm_session
 from tvm_ep.compiler.frontend.lowering import lower_partition
 from tvm_ep.compiler.ir.state import CarryOver
 from tvm_ep.compiler.pipeline import optimise
@@ -117,3 +119,53 @@ def test_a_training_step_keeps_one_activation_for_each_layer_and_no_gradient():
         return check_in_place(model, feeds, **pairs).report().arena_bytes
 
     assert arena_bytes(7) - arena_bytes(3) <= 4 * (512 * 32 * 4)
+
+
+@pytest.mark.parametrize(
+    "reader", ["MatMul(a, s)", "MatMul(s, a)", "Gemm<transB = 1>(a, s)", "Softmax(s)", "Add(a, s)"]
+)
+@pytest.mark.parametrize("view", ["Transpose(s)", "Reshape(s, flat)"])
+def test_a_scatter_that_writes_an_output_is_read_in_its_own_order(reader, view):
+    body = f"s = ScatterND(x, rows, news)  state = {view}  y = {reader}"
+    text = f"g (float[35, 35] x, float[35, 35] a, float[2, 35] news) => (y, state) {{ {body} }}"
+    model = parse(text, rows=[[3], [9]], flat=[-1])
+    check(model, {"x": random(35, 35), "a": random(35, 35), "news": random(2, 35)})
+
+
+STEP = """g (float[8, 16] s, float[8, 16] w, float[2, 16] x, int64[2, 1] at, int64[2] ids)
+    => (y, new_s, new_w) {{ {} }}"""
+FROM_THE_STATE = """m = ArgMax<keepdims = 0>(new_{})  z = Sub(m, m)  few = Slice(z, zero, two)
+    late = Add(few, ids)  y = Gather(table, late)"""
+SCATTER_AND_TRAIN = "new_s = ScatterND(s, at, x)  new_w = Mul(w, w) "
+REFUSALS = {
+    "of an input": SCATTER_AND_TRAIN + "y = Gather(table, ids)",
+    "of what a scatter wrote": SCATTER_AND_TRAIN + FROM_THE_STATE.format("s"),
+    "of a whole new state": SCATTER_AND_TRAIN + FROM_THE_STATE.format("w"),
+    "with an old value read last": SCATTER_AND_TRAIN
+    + "e = Gather(table, ids)  d = Sub(new_w, w)  y = Gemm<transB = 1>(e, d)",
+}
+
+
+@pytest.mark.parametrize("form", REFUSALS)
+@pytest.mark.parametrize("zero_copy", [True, False])
+def test_a_refused_run_leaves_every_state_as_it_was(form, zero_copy, executor):
+    model = parse(STEP.format(REFUSALS[form]), table=random(5, 16), zero=[0], two=[2])
+    session = tvm_session(model, executor=executor, set_output_zero_copy=zero_copy)
+    states = {"s": random(8, 16), "w": random(8, 16)}
+    good = {"x": random(2, 16), "at": np.array([[7], [7]]), "ids": np.array([1, 4])}
+    feeds = copy.deepcopy(states) | good
+    for bad in ({"ids": np.array([1, 5])}, {"at": np.array([[2], [8]])}):
+        with pytest.raises(Exception, match="out of range"):
+            run_in_place(session, feeds | bad, new_s="s", new_w="w")
+        for name, value in states.items():
+            assert_close(feeds[name], value, exact=True, name=name)
+    expected = cpu_session(model).run(None, feeds)
+    results = run_in_place(session, feeds, new_s="s", new_w="w").values()
+    for got, want in zip(results, expected, strict=True):
+        assert_close(got, want)
+
+
+def test_a_cache_stays_in_place_though_a_check_depends_on_it():
+    text = STEP.format(REFUSALS["of what a scatter wrote"])
+    pairs = pairs_of(parse(text, table=random(5, 16), zero=[0], two=[2]))
+    assert (pairs["new_s"], pairs["new_w"]) == ("s", "w")

@@ -128,7 +128,10 @@ def _tensors_in(field: object) -> list[Tensor]:
 
 
 Branch = tuple[tuple[Tensor, bool], ...]
-"""The conditions of the enclosing `If` nodes, outermost first, and the value each must have."""
+"""The conditions of the enclosing `If` nodes, outermost first, and the value each must have.
+
+`Graph.status` is a condition too, which is true once the run has a fault.
+"""
 
 
 @dataclass(frozen=True, eq=False)

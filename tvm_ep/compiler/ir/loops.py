@@ -34,7 +34,7 @@ class Update(Computation):
 class Check(Computation):
     """Reports the first `value` that is `bad`, unless the run already has a fault.
 
-    The run goes on: what uses such a value has made it harmless.
+    The run goes on until its last check, so what uses such a value must make it harmless.
     """
 
     bad: Expr

@@ -19,6 +19,7 @@ from tvm_ep.compiler.ir.loops import Loops, Update
 from tvm_ep.compiler.ir.products import Product
 from tvm_ep.compiler.ir.sizes import Size
 from tvm_ep.compiler.ir.state import CarryOver
+from tvm_ep.compiler.ir.tensors import axes_in, new_index
 from tvm_ep.compiler.ir.term import Term, rewrite
 from tvm_ep.compiler.passes.uses import Uses
 
@@ -29,56 +30,115 @@ def scatter_into_outputs(graph: Graph) -> None:
     PyTorch's exporter puts a Transpose on each side of the ScatterND that updates a cache.
     """
     uses = Uses(graph)
-    moved: dict[Tensor, tuple[Tensor, list[Step]]] = {}
+    replacements: dict[Step, list[Step]] = {}
     for output in graph.outputs:
         source = output
         views: list[Step] = []
         while len(writers := uses.writers[source]) == 1 and writers[0].inverse:
             source, views = writers[0].reads[0], [writers[0], *views]
         is_scatter = len(writers) == 2 and isinstance(writers[1].computation, Update)
-        if is_scatter and source not in uses.pinned and source not in moved:
-            moved[source] = output, views
+        if is_scatter and source not in uses.pinned and writers[0] not in replacements:
+            replacements |= _redirected(writers, views)
+    graph.steps = [new for step in graph.steps for new in replacements.get(step, [step])]
 
-    def replace(term: Term, visit: Callable[[Any], Any]) -> Expr | None:
-        if not (isinstance(term, Expr) and term.op == "load" and term.args[0] in moved):
-            return None
-        (output, views), index = moved[term.args[0]], visit(term.args[1:])
+
+def _redirected(writers: Sequence[Step], views: Sequence[Step]) -> dict[Step, list[Step]]:
+    """Makes a scatter's two steps write the tensor at the end of a chain of views.
+
+    The scatter's own result becomes a view of that tensor. Its readers stay as they are, since some
+    of them, such as a product that packs its operand, rely on the order of its axes.
+    """
+    (copy, update), source, output = writers, writers[0].writes[0], views[-1].writes[0]
+
+    def in_output(index: Sequence[Size]) -> Expr:
         for view in views:
             assert view.inverse
             index = view.inverse(index)
         return output[index]
 
-    touched = (step for source in moved for step in (*uses.writers[source], *uses.readers[source]))
-    graph.replace(
-        {
-            step: Step(rewrite(step.computation, replace), step.nodes, step.branch)
-            for step in touched
-        }
-        | {views[-1]: None for _, views in moved.values()}
-    )
+    def replace(term: Term, visit: Callable[[Any], Any]) -> Expr | None:
+        is_source = isinstance(term, Expr) and term.op == "load" and term.args[0] is source
+        return in_output(visit(term.args[1:])) if is_source else None
+
+    def redirect(step: Step) -> Step:
+        return dataclasses.replace(step, computation=rewrite(step.computation, replace))
+
+    index = new_index(source.shape)
+    view_back = Loops(source[index], in_output(index), axes_in(index))
+    return {
+        copy: [redirect(copy)],
+        update: [redirect(update), dataclasses.replace(update, computation=view_back)],
+        views[-1]: [],
+    }
 
 
 def update_in_place(graph: Graph) -> None:
-    """Sets `graph.in_place`, and orders the steps so that those pairs are safe."""
+    """Sets `graph.in_place`, and orders the steps so that those pairs are safe.
+
+    The checks of the run come as early as they can, and no later step runs once one has failed.
+    """
     uses, order = Uses(graph), _Order(graph.steps)
+    last_check = uses.writers[graph.status][-1:]
     for output, state in _likely_pairs(graph, uses):
-        writer = uses.writers[output][0]
-        is_free = output not in graph.in_place and state not in graph.in_place.values()
-        if is_free and order.delay(writer, [s for s in uses.readers[state] if s is not writer]):
+        if output in graph.in_place or state in graph.in_place.values():
+            continue
+        first, *later = uses.writers[output]
+        readers = [step for step in uses.readers[state] if step is not first]
+        can_be_undone = _keeps(first) is state and all(map(_can_be_undone, later))
+        if order.delay(first, readers if can_be_undone else [*readers, *last_check]):
             graph.in_place[output] = state
-    if graph.in_place:
-        finished = [step for output in graph.outputs for step in uses.writers[output][-1:]]
-        graph.steps = order.by_demand([*finished, *uses.writers[graph.status]])
-        first_writers = {uses.writers[y][0]: x for y, x in graph.in_place.items()}
-        graph.replace({s: _as_carry_over(s) for s, x in first_writers.items() if x in s.reads})
+    finished = [step for output in graph.outputs for step in uses.writers[output][-1:]]
+    if graph.in_place or last_check:
+        graph.steps = order.by_demand(last_check, finished if graph.in_place else [])
+    if last_check:
+        _protect_from_faults(graph, graph.steps.index(last_check[0]) + 1)
+    graph.steps = [_as_carry_over(step, graph) for step in graph.steps]
 
 
-def _as_carry_over(step: Step) -> Step:
+def _keeps(step: Step) -> Tensor | None:
+    """The input that a step carries over to the same indices. In place, it then writes nothing."""
+    copy = step.computation
+    if isinstance(copy, CarryOver) and copy.original.args[1:] == copy.store.args[1:]:
+        state: Tensor = copy.original.args[0]
+        return state
+    return None
+
+
+def _can_be_undone(step: Step) -> bool:
+    """Whether the step stores exactly one element for each index of its axes."""
+    return isinstance(step.computation, Loops | Update)
+
+
+def _protect_from_faults(graph: Graph, checked: int) -> None:
+    """Leaves every state as it was if a check fails. The first `checked` steps hold all checks.
+
+    A check may depend on a new state, such as an index that is computed from a cache. Then the few
+    elements that the scatter replaces are saved, and put back if the run has a fault.
+    """
+    early: list[Step] = []
+    undoing: list[Step] = []
+    for step in graph.steps[:checked]:
+        if step.writes[0] in graph.in_place and not _keeps(step):
+            place, axes = step.computation.store, step.computation.nest
+            saved = Tensor([axis.extent for axis in axes], place.dtype)[axes]
+            early.append(Step(Loops(saved, place, axes), step.nodes, step.branch))
+            branch = ((graph.status, True), *step.branch)
+            undoing.insert(0, Step(Update(place, saved, axes), step.nodes, branch))
+        early.append(step)
+    late = [
+        dataclasses.replace(step, branch=((graph.status, False), *step.branch))
+        for step in graph.steps[checked:]
+    ]
+    graph.steps = [*early, *undoing, *late]
+
+
+def _as_carry_over(step: Step, graph: Graph) -> Step:
     """A plain copy of each element to its own offset has nothing to do in place."""
     copy = step.computation
     if (
         type(copy) is not Loops
         or copy.value.op != "load"
+        or copy.value.args[0] is not graph.in_place.get(step.writes[0])
         or _offset(copy.value) != _offset(copy.store)
     ):
         return step
@@ -101,8 +161,8 @@ def _likely_pairs(graph: Graph, uses: Uses) -> Iterator[tuple[Tensor, Tensor]]:
     for output in graph.outputs:
         for writer in uses.writers[output][:1]:
             step = writer.computation
-            if isinstance(step, CarryOver) and step.original.args[1:] == step.store.args[1:]:
-                yield output, step.original.args[0]
+            if kept := _keeps(writer):
+                yield output, kept
                 continue
             for state in by_size[output.dtype, output.size]:
                 is_read = state in writer.reads
@@ -162,9 +222,16 @@ class _Order:
             self._ancestors = [bits | added if bits & bit else bits for bits in self._ancestors]
         return True
 
-    def by_demand(self, results: Sequence[Step]) -> list[Step]:
-        """Each result as early as it can be, so that a layer's update soon frees what it read."""
-        needs = sorted((self._ancestors[self._number[step]] for step in results), key=int.bit_count)
+    def by_demand(self, urgent: Sequence[Step], results: Sequence[Step]) -> list[Step]:
+        """The steps in an order that has the urgent ones first, with only what they need.
+
+        Then each result is as early as it can be, so that a layer's update soon frees what it read.
+        """
+
+        def ancestors(steps: Sequence[Step]) -> list[int]:
+            return [self._ancestors[self._number[step]] for step in steps]
+
+        needs = ancestors(urgent) + sorted(ancestors(results), key=int.bit_count)
         urgency, done = [len(needs)] * len(self._steps), 0
         for rank, bits in enumerate(needs):
             new, done = bits & ~done, done | bits

@@ -38,6 +38,7 @@ class Launch:
     tasks_slot: int
     profile_slot: int
     arguments: tuple[Argument, ...]
+    # Each condition is the address of a truth value or, with no parameter, a number that is not 0.
     branch: tuple[tuple[Argument, bool], ...]
 
 
@@ -110,10 +111,13 @@ class Frame:
             return Argument(self._slot(0), parameter)
         return Argument(self._slot(self._offsets[value]), _ARENA)
 
+    def _condition(self, flag: Tensor) -> Argument:
+        return Argument(int(Slot.FAULT)) if flag is self.graph.status else self._argument(flag)
+
     def _launch(self, each: _Prepared, kernel: int) -> Launch:
         scratch = Argument(self._slot(self._offsets.get(each.step, 0)), _ARENA)
         values = (each.scratch_bytes, each.kernel.work, *each.instance.arguments.values())
-        branch = tuple((self._argument(flag), side) for flag, side in each.step.branch)
+        branch = tuple((self._condition(flag), side) for flag, side in each.step.branch)
         profile_slot = 0
         if self.graph.settings.profile:
             profile_slot = len(self.table)

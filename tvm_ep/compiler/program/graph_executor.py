@@ -1,11 +1,12 @@
 """The graph executor: compiled code that launches an entry's kernels in order."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from tvm_ep.compiler.cpu.target import Target
-from tvm_ep.compiler.ir.expr import Pointer, as_index, below, lift
+from tvm_ep.compiler.ir.expr import Expr, Pointer, as_index, below, lift
 from tvm_ep.compiler.program.entry_functions import EntryWriter
 from tvm_ep.compiler.program.frame import Argument, Frame, Launch
 from tvm_ep.compiler.program.launch import launch
@@ -21,8 +22,14 @@ def emit_main(frame: Frame, symbol: str, target: Target) -> Iterator[Any]:
     for first in range(0, len(frame.launches), _STEPS_IN_A_FUNCTION):
         part = EntryWriter(target)
         table = part.data(0)
-        for step in frame.launches[first : first + _STEPS_IN_A_FUNCTION]:
-            _emit_step(part, table, step, table + frame.arguments_slot)
+        launches = frame.launches[first : first + _STEPS_IN_A_FUNCTION]
+        for branch, steps in itertools.groupby(launches, lambda step: step.branch):
+            with contextlib.ExitStack() as conditions:
+                for flag, side in branch:
+                    truth = _truth_of(part, table, flag)
+                    conditions.enter_context(part.when(truth if side else ~truth))
+                for step in steps:
+                    _emit_step(part, table, step, table + frame.arguments_slot)
         yield part.finish(name := f"{symbol}_from_{first}")
         main.call_symbol(name, *main.arguments)
     yield main.finish(f"{symbol}_main")
@@ -46,15 +53,17 @@ def _word(argument: Argument) -> int:
     return (1 if argument.parameter is None else argument.parameter + 2) * _SLOTS + argument.slot
 
 
+def _truth_of(code: EntryWriter, table: Pointer, flag: Argument) -> Expr:
+    if flag.parameter is None:
+        return ~table[flag.slot].equals(0)
+    address = code.data(flag.parameter).address + as_index(table[flag.slot])
+    return Pointer(code.integer(lift(address)), "bool")[0]
+
+
 def _emit_step(code: EntryWriter, table: Pointer, step: Launch, gathered: Pointer) -> None:
-    with contextlib.ExitStack() as branches:
-        for flag, side in step.branch:
-            start = 0 if flag.parameter is None else code.data(flag.parameter).address
-            truth = Pointer(code.integer(lift(start + as_index(table[flag.slot]))), "bool")[0]
-            branches.enter_context(code.when(truth if side else ~truth))
-        words = [*map(_word, step.arguments), *[0] * _ARGUMENTS_IN_A_CALL]
-        for first in range(0, len(step.arguments), _ARGUMENTS_IN_A_CALL):
-            some = words[first : first + _ARGUMENTS_IN_A_CALL]
-            code.call_symbol(_GATHER, code.tensors, (gathered + first).address, *some)
-        tasks = code.integer(table[step.tasks_slot])
-        launch(code, step.kernel, gathered, tasks, table + step.profile_slot)
+    words = [*map(_word, step.arguments), *[0] * _ARGUMENTS_IN_A_CALL]
+    for first in range(0, len(step.arguments), _ARGUMENTS_IN_A_CALL):
+        some = words[first : first + _ARGUMENTS_IN_A_CALL]
+        code.call_symbol(_GATHER, code.tensors, (gathered + first).address, *some)
+    tasks = code.integer(table[step.tasks_slot])
+    launch(code, step.kernel, gathered, tasks, table + step.profile_slot)

@@ -13,7 +13,7 @@ from tvm import relax, tirx
 
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.dump import dump
-from tvm_ep.compiler.ir.expr import Pointer, lift
+from tvm_ep.compiler.ir.expr import Expr, Pointer, below, guarded, lift
 from tvm_ep.compiler.ir.sizes import Size
 from tvm_ep.compiler.program import memory_file
 from tvm_ep.compiler.program.entry_functions import EntryWriter
@@ -39,9 +39,12 @@ class _BuiltinWriter(EntryWriter):
     def given(self, number: Size) -> Size:
         return self.integer(Pointer(self._packed, "int64")[2 * number + 1])  # after its type's tag
 
+    def has_parameter(self, position: Size) -> Expr:
+        return Pointer(self._packed, "int64")[2 * position + 1] >= 0
+
     def resolve(self, position: Size) -> Size:
         value = self.variable(self.data(0)[self.given(position + 1)])
-        with self.when(Pointer(self._packed, "int64")[2 * position + 1] >= 0):
+        with self.when(self.has_parameter(position)):
             self.assign(value, value + self.data(self.given(position)).address)
         return self.integer(value)
 
@@ -57,7 +60,8 @@ def emit_builtins(target: Target) -> list[Any]:
     launch(call, kernel, gathered, call.integer(table[tasks_slot]), table + profile_slot)
 
     test = _BuiltinWriter(target)
-    truth, result = Pointer(test.resolve(1), "bool")[0], Pointer(test.result, "int64")
+    flag, result = test.resolve(1), Pointer(test.result, "int64")
+    truth = guarded(test.has_parameter(1), Pointer(flag, "bool")[0], below(0, flag))
     test.store(result[0], lift(_BOOL_TAG))
     test.store(result[1], truth.astype("int64"))
     return [call.finish(_CALL), test.finish(_TEST)]

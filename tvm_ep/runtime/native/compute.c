@@ -117,20 +117,20 @@ static OrtStatus *get_outputs(Run *run) {
   return NULL;
 }
 
-/* IOBinding lets a caller bind one array as both an input and an output, such as an RNN's state.
+/* Whether kernels must write an output apart from ORT's memory.
+ *
+ * IOBinding lets a caller bind one array as both an input and an output, such as an RNN's state.
  * A kernel could then overwrite what a later one reads, unless the code was made for that. */
-static bool outputs_overlap_inputs(Run *run) {
+static bool must_stage(Run *run, size_t output) {
   const struct Span *spans = run->runner->spans;
-  size_t inputs = run->node->input_count;
-  for (size_t j = inputs; j < inputs + run->node->output_count; j++) {
-    uintptr_t start = (uintptr_t)spans[j].start, end = (uintptr_t)spans[j].end;
-    size_t overlaps = 0, twin = run->variant->entry->ports[j].in_place;
-    for (size_t i = 0; i < inputs; i++)
-      overlaps += (start < (uintptr_t)spans[i].end) & ((uintptr_t)spans[i].start < end);
-    bool is_in_place = twin && memcmp(spans + twin - 1, spans + j, sizeof *spans) == 0;
-    if (start && overlaps > is_in_place) return true;
-  }
-  return false;
+  size_t inputs = run->node->input_count, port = inputs + output;
+  uintptr_t start = (uintptr_t)spans[port].start, end = (uintptr_t)spans[port].end;
+  if (!start || !run->node->provider->zero_copy) return true;
+  size_t overlaps = 0, twin = run->variant->entry->ports[port].in_place;
+  for (size_t i = 0; i < inputs; i++)
+    overlaps += (start < (uintptr_t)spans[i].end) & ((uintptr_t)spans[i].start < end);
+  bool is_in_place = twin && memcmp(spans + twin - 1, spans + port, sizeof *spans) == 0;
+  return overlaps > is_in_place;
 }
 
 static OrtStatus *call_main(Run *run) {
@@ -157,28 +157,30 @@ static OrtStatus *execute(Run *run) {
   Runner *runner = run->runner;
   if (runner->table[ARENA_BYTES] < 0) return out_of_memory(SIZE_MAX); /* the size overflowed */
   TRY(get_outputs(run));
-  bool copies = !run->node->provider->zero_copy || outputs_overlap_inputs(run);
 
   const struct Span *spans = runner->spans + entry->input_count;
+  Argument *outputs = runner->arguments + FIRST_INPUT + entry->input_count + entry->weight_count;
   size_t planned = aligned(runner->table[ARENA_BYTES]), bytes = planned;
-  for (size_t i = 0; i < entry->output_count; i++)
-    if ((copies || !spans[i].start) &&
-        __builtin_add_overflow(bytes, aligned(bytes_in(spans[i])), &bytes))
+  for (size_t i = 0; i < entry->output_count; i++) {
+    outputs[i].data = must_stage(run, i) ? NULL : spans[i].start;
+    if (!outputs[i].data && __builtin_add_overflow(bytes, aligned(bytes_in(spans[i])), &bytes))
       return out_of_memory(SIZE_MAX);
+  }
   Arena *arena = arena_acquire(&run->node->provider->arenas, bytes);
   if (!arena) return out_of_memory(bytes);
 
-  Argument *outputs = runner->arguments + FIRST_INPUT + entry->input_count + entry->weight_count;
   char *staging = arena->data + planned;
   runner->arguments[ARENA].data = arena->data;
   for (size_t i = 0; i < entry->output_count; i++) {
-    bool is_staged = copies || !spans[i].start;
-    outputs[i].data = is_staged ? staging : spans[i].start;
-    staging += is_staged ? aligned(bytes_in(spans[i])) : 0;
+    if (outputs[i].data) continue;
+    outputs[i].data = staging;
+    staging += aligned(bytes_in(spans[i]));
   }
   OrtStatus *status = call_main(run);
-  for (size_t i = 0; copies && !status && i < entry->output_count; i++)
-    if (spans[i].start) memcpy(spans[i].start, outputs[i].data, bytes_in(spans[i]));
+  bool has_results = !status && runner->table[FAULT] == 0;
+  for (size_t i = 0; has_results && i < entry->output_count; i++)
+    if (spans[i].start && outputs[i].data != spans[i].start)
+      memcpy(spans[i].start, outputs[i].data, bytes_in(spans[i]));
   arena_release(arena);
 
   atomic_store_explicit(&run->variant->latest, runner, memory_order_relaxed);
