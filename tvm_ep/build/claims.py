@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import onnx
 
 from tvm_ep.build import fused_groups, stages
-from tvm_ep.build.nesting import all_nodes, operands
+from tvm_ep.compiler.frontend.nesting import all_nodes, operands
 from tvm_ep.errors import OptionError
 from tvm_ep.options import Options, suggest
 from tvm_ep.runtime.storage.digest import digest
@@ -71,6 +71,7 @@ def decide(
 ) -> Claims:
     """`greedy` claims all that can run, worth it or not. `is_model` is false for a subgraph."""
     from tvm_ep.build import worth
+    from tvm_ep.compiler.frontend import phases
     from tvm_ep.compiler.frontend.analysis import analyse
     from tvm_ep.compiler.pipeline import BACKEND
 
@@ -80,6 +81,9 @@ def decide(
     graph = model.graph
     analysis = analyse(model, exclude)
     verdicts = analysis.verdicts
+    obstacles = dict.fromkeys(phases.transforms_before_a_phase(graph), phases.REASON) | {
+        **obstacles
+    }
     reasons = [
         obstacles.get(index) or verdict.reason or ("" if greedy else slowness(verdict))
         for index, verdict in enumerate(verdicts)

@@ -6,7 +6,7 @@ import onnx
 
 from tvm_ep.build.builder import Builder
 from tvm_ep.build.claims import Claims
-from tvm_ep.build.nesting import all_nodes, subgraphs
+from tvm_ep.compiler.frontend.nesting import all_nodes, subgraphs
 from tvm_ep.provider.partition import Partition
 from tvm_ep.report import Call, NodePlacement, Report
 from tvm_ep.runtime.program.program import KernelCall, Slot

@@ -10,7 +10,7 @@ import onnx
 
 from tvm_ep.build.builder import Builder
 from tvm_ep.build.claims import Claims, fix_input_shapes, warn_about_exclusions
-from tvm_ep.build.nesting import operands
+from tvm_ep.compiler.frontend.nesting import operands
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.errors import OptionError
 from tvm_ep.options import Options

@@ -6,7 +6,7 @@ import onnx
 
 from tvm_ep.build.builder import Builder
 from tvm_ep.build.claims import Claims
-from tvm_ep.build.nesting import operands
+from tvm_ep.compiler.frontend.nesting import operands
 from tvm_ep.provider.partition import Code, Compiled, LoadedProgram
 
 _UNSTEADY = "its rank depends on which sizes are 1, and a context model has code for one rank"

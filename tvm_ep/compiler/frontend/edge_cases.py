@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from tvm_ep.compiler.frontend.lowering import lower_partition
+from tvm_ep.compiler.ir.assumptions import Guard
 from tvm_ep.compiler.ir.graph import Graph, Tensor
 from tvm_ep.compiler.ir.sizes import TYPICAL_SIZE, Size, Symbol
 from tvm_ep.compiler.ir.term import rewrite, walk
@@ -20,6 +21,8 @@ from tvm_ep.runtime.program.recipe import Array
 MOST_EDGE_CASES = 12
 _MOST_SYMBOLS = 6  # that are varied
 _MOST_ATTEMPTS = 24  # at lowering, which takes up to a second
+
+_OTHER_SHAPES = Guard(1, exact=True)  # the inputs are not as the graph declares them
 
 _Example = dict[str, Array]
 _Values = Mapping[Symbol, int]
@@ -66,22 +69,27 @@ def _candidates(graph: Graph) -> Iterator[_Example]:
 
 
 def _needs_a_variant(graph: Graph, example: _Example) -> bool:
-    """Decides as `plan` does: by the first guard that fails."""
+    guard = first_broken_guard(graph, example)
+    return guard is not None and not guard.complaint
+
+
+def first_broken_guard(graph: Graph, example: _Example) -> Guard | None:
+    """The guard at which `plan` would stop for these inputs, if any."""
     values: dict[Symbol, int] = {}
     pairs: list[tuple[Size, int]] = []
     for tensor in graph.inputs:
         given = example[tensor.name]
         actual = (*given.shape, *(() if tensor.content is None else given.ravel().tolist()))
         if len(actual) != len(_declared(tensor)):
-            return True
+            return _OTHER_SHAPES
         pairs += zip(_declared(tensor), actual, strict=True)
     for size, number in pairs:
         if isinstance(size, Symbol):
             values.setdefault(size, number)
     if any(_value(size, values) != number for size, number in pairs):
-        return True
+        return _OTHER_SHAPES
     guards = zip(graph.sizes.guards.values(), _holds(graph, values), strict=True)
-    return next((not guard.complaint for guard, holds in guards if not holds), False)
+    return next((guard for guard, holds in guards if not holds), None)
 
 
 def _holds(graph: Graph, values: _Values) -> Iterator[bool]:

@@ -63,6 +63,29 @@ def test_one_compile_serves_every_prompt_past_and_batch(form):
     assert session.report().compiles + session.report().cache_hits == 1
 
 
+def test_a_layer_with_no_new_keys_reads_the_cache_as_it_is():
+    def step(*sizes, has_keys=False):
+        model, feeds = layer(*sizes, packed=False, do_rotary=1)
+        return model, feeds | {name: feeds[name][:, :0] for name in ("x1", "x2") if not has_keys}
+
+    steps = [
+        step(1, [9, 4], 9),
+        step(3, [7], 20),
+        step(5, [5, 2], 5),
+        step(2, [9], 7, has_keys=True),
+    ]
+    report = check(steps[0][0], *(feeds for _, feeds in steps)).report()
+    assert report.compiles + report.cache_hits == 1
+
+
+def test_the_past_counts_also_where_no_present_is_asked_for():
+    """ORT then reads beyond the new keys, so its answer with the presents is the reference."""
+    model, feeds = layer(2, [9], 7)
+    expected = cpu_session(model).run(None, feeds)[0]
+    del model.graph.node[0].output[1:], model.graph.output[1:]
+    assert_close(tvm_session(model).run(None, feeds)[0], expected)
+
+
 def test_positions_a_bias_and_sinks():
     def step(new, lengths, room, bias_shape):
         positions = random(len(lengths), new, dtype="int64", low=0, high=100)

@@ -102,6 +102,32 @@ def test_products_that_give_floats(dtype):
     assert_like_orts("MatMulIntegerToFloat", a[0], b, a[1], scale, a[2], zero, bias)
 
 
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize(
+    "shapes", [((6,), ()), ((1, 6), (1,)), ((), (6, 1)), ((6,), (6, 1))], ids=str
+)
+def test_the_scales_of_a_product_may_come_in_either_order(shapes, has_bias):
+    operands = codes(6, 16), Weight(codes(16, 6)), *(random(*shape) for shape in shapes)
+    bias = Weight(random(6) * 1e5) if has_bias else None
+    assert_like_orts("MatMulIntegerToFloat", *operands, None, None, bias, symbolic=True)
+
+
+@pytest.mark.parametrize("count_include_pad", [0, 1])
+@pytest.mark.parametrize(
+    "form", [{"pads": [1, 0, 0, 1]}, {"channels_last": 1}, {"symbolic": True}], ids=str
+)
+def test_a_pool_whose_window_hangs_over_the_edge(form, count_include_pad):
+    operands = codes(2, 6, 8, 7), *scaled(0.037, 31), *scaled(0.041, 9)
+    form = form | {"kernel_shape": [3, 3], "strides": [2, 3], "ceil_mode": 1}
+    assert_like_orts(
+        "QLinearAveragePool",
+        *operands,
+        count_include_pad=count_include_pad,
+        off_by_one=0.01,
+        **form,
+    )
+
+
 def test_orts_own_conversions():
     assert_like_orts("QuantizeLinear", random(4, 9), *scaled(1e-4, 7, "uint16"))
     assert_like_orts("DequantizeLinear", codes(4, 9), Weight(random(9)), Weight(codes(9)), axis=1)

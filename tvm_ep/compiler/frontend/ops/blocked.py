@@ -5,7 +5,7 @@ from tvm_ep.compiler.frontend.ops.operands import axis_of, expect, expect_shape,
 from tvm_ep.compiler.frontend.ops.quantised import LONGEST_ROUNDED_BLOCK, code_in, with_zero_points
 from tvm_ep.compiler.frontend.ops.registry import lowers
 from tvm_ep.compiler.frontend.signature import NARROW
-from tvm_ep.compiler.ir.expr import Expr, as_index, clamp, where
+from tvm_ep.compiler.ir.expr import Expr, as_index, below, clamp, const, guarded, where
 from tvm_ep.compiler.ir.graph import Tensor, sizes
 from tvm_ep.compiler.ir.quantised import Quantised, by_element, dequantise
 from tvm_ep.compiler.ir.sizes import Size, ceildiv
@@ -74,7 +74,14 @@ def mat_mul_n_bits(
     weight_prepacked: int = 0,
 ) -> Tensor:
     supported_if(not g_idx and not weight_prepacked, "its weights are in another order")
-    supported_if(bits in (2, 4, 8) and b.size != 0, f"weights of {bits} bits, or none")
+    supported_if(bits in (2, 4, 8), f"weights of {bits} bits are not supported")
+    if bias:
+        expect_shape(bias, (N,), "the bias")
+    if not all(
+        sizes().usually_at_least(size, 1) for size in b.shape
+    ):  # an adapter that is left out
+        zeros = compute((*a.shape[:-1], N), lambda *_: const(0, a.dtype))
+        return arithmetic("add", zeros, bias) if bias else zeros
     expect(
         block_size >= 16 and block_size.bit_count() == 1, "block_size is no power of two from 16"
     )
@@ -93,8 +100,6 @@ def mat_mul_n_bits(
     )
     scale = _as_matrix(scales, N, blocks, "scales")
     y = _product(a, codes, scale, zero, block=block_size, narrow_bits=bits, rounds_rows=rounds_rows)
-    if bias:
-        expect_shape(bias, (N,), "the bias")
     return arithmetic("add", y, bias) if bias else y
 
 
@@ -156,7 +161,6 @@ def gather_block_quantized(
     blocks = ceildiv(codes.shape[blocked], block_size)
     expect_shape(scales, replaced(codes.shape, blocked, blocks), "scales")
     size, end = codes.shape[axis], axis + indices.rank
-    sizes().require(size, 1, "it indexes an empty axis")
 
     def element(*index: Size) -> Expr:
         given = indices[index[axis:end]].astype("int64")
@@ -165,7 +169,7 @@ def gather_block_quantized(
         block = replaced(at, blocked, at[blocked] // block_size)
         value = codes[at].astype("float32") - zero[block if zero.rank else ()].astype("float32")
         value *= scales[block].astype("float32")
-        return where((place >= 0) & (place < size), value, 0)
+        return guarded(below(0, size), where((place >= 0) & (place < size), value, 0), 0)
 
     y = compute(replaced(codes.shape, axis, *indices.shape), element)
     return as_half(y) if scales.dtype == "float16" else cast(y, scales.dtype)

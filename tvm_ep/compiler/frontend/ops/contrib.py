@@ -44,6 +44,12 @@ def quick_gelu(x: Expr, *, alpha: float = 1.702) -> Expr:
 
 def _with_skip(x: Tensor, skip: Tensor, bias: Tensor | None, outputs: tuple[bool, ...]) -> Tensor:
     supported_if(not any(outputs[1:3]), "its outputs for training are not supported")
+    if x.rank == skip.rank == 3 and not sizes().usually_equal(x.shape[:1], skip.shape[:1]):
+        # ORT goes through the skip's sequences again and again, however many there are.
+        given = skip
+        sizes().require(given.shape[0], 1, "the skip is empty")
+        shape = x.shape[0], *given.shape[1:]
+        skip = compute(shape, lambda number, *at: given[(number % given.shape[0], *at)])
     total = arithmetic("add", x, skip)
     total = arithmetic("add", total, bias) if bias else total
     expect_shape(total, x.shape, "the sum with the skip and the bias")

@@ -122,7 +122,13 @@ def where_(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 @moves("Cast")
 def cast_(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return cast(x, dtype_of(to))
+    dtype = dtype_of(to)
+    if dtype == "uint64" and x.dtype in FLOATS:  # a negative number wraps around, as in ORT
+        wrapped = cast(cast(x, "int64"), dtype)
+        return pointwise(
+            lambda value, other: where(value < 0, other, value.astype(dtype)), x, wrapped
+        )
+    return cast(x, dtype)
 
 
 @moves("CastLike")

@@ -60,6 +60,11 @@ def group_query_attention(
     expect(bool(past_keys) == bool(past_values), "past_key and past_value go together")
     queries, keys, values = _by_head(q, k, v, num_heads, kv_num_heads)
     batch, _, length, _ = queries.shape
+    added = keys.shape[2]  # 0 in a layer that reads another's cache
+    if past_keys and not sliding_window_cache:
+        sizes().same(added * (added - length), 0, "the lengths of Q and of a K that is not empty")
+    else:
+        sizes().same(added, length, "the lengths of Q and K")
 
     room = past_keys.shape[2] if past_keys else 0
     total = _total_length(total_sequence_length, length)
@@ -68,7 +73,7 @@ def group_query_attention(
         expect(local_window_size > 0 and causal == 1, "a sliding cache needs a causal window")
         sizes().require(room, local_window_size, "the cache is smaller than local_window_size")
     else:
-        sizes().require(room + length, total, "total_sequence_length exceeds the past and input")
+        sizes().require(room + added, total, "total_sequence_length exceeds the past and input")
     read_bias = bias and bias_reader(bias, queries)
     expect(not do_rotary or bool(cos and sin), "do_rotary needs cos_cache and sin_cache")
     for name, table, axis in (
@@ -84,10 +89,16 @@ def group_query_attention(
     def past(sequence: Size) -> Size:
         return maximum(has_past * (valid(sequence) - length), 0)
 
+    def kept(sequence: Size) -> Size:
+        """The rows of the cache that come before the new ones."""
+        if added == length:
+            return past(sequence)
+        return maximum(past(sequence), valid(sequence) * (1 - minimum(added, 1)))
+
     if do_rotary and cos and sin:
         row_of = _angle_rows(positions, cos, (batch, length), past, has_past)
         queries, keys = (rotate(x, cos, sin, row_of, rotary_interleaved) for x in (queries, keys))
-    cache: WholeCache | SlidingCache = WholeCache(capacity, past)
+    cache: WholeCache | SlidingCache = WholeCache(capacity, kept)
     if sliding_window_cache:
         cache = SlidingCache(room, past, valid, local_window_size)
     every_key, keys = _appended(cache, past_keys, cast(keys, q.dtype))
@@ -128,9 +139,9 @@ def _by_head(
     expect(q.rank == 3 and bool(k) == bool(v), "it needs Q, K and V of rank 3, apart or packed")
     expect(groups > 0 and heads % groups == 0, "num_heads is no multiple of kv_num_heads")
     if k and v:
-        supported_if(k.shape[1:2] != (0,), "keys that are all in the cache are not supported")
+        expect(k.rank == 3, "K does not have rank 3")
         for x in (k, v):
-            expect_shape(x, replaced(q.shape, 2, q.shape[2] // heads * groups), "K or V")
+            expect_shape(x, (q.shape[0], k.shape[1], q.shape[2] // heads * groups), "K or V")
         parts = [cast(x, "float32") for x in (q, k, v)]
     else:
         size = q.shape[2] // (heads + 2 * groups)

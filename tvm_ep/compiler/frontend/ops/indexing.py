@@ -8,7 +8,7 @@ from tvm_ep.compiler.frontend.signature import ANY
 from tvm_ep.compiler.ir.expr import Expr, apply, as_index, clamp, lift, where
 from tvm_ep.compiler.ir.graph import Tensor, current, sizes
 from tvm_ep.compiler.ir.loops import Update
-from tvm_ep.compiler.ir.sizes import Shape, Size, minimum
+from tvm_ep.compiler.ir.sizes import Shape, Size, minimum, product, ravel, unravel
 from tvm_ep.compiler.ir.state import carried_over, overwrite
 from tvm_ep.compiler.ir.tensors import (
     as_half,
@@ -78,12 +78,16 @@ def _by_tuples(x: Tensor, indices: Tensor, batch: int) -> tuple[Shape, Callable[
     outer = indices.rank - 1
     depth = sizes().fixed(indices.shape[-1], "the length of an index")
     expect(batch <= outer and batch + depth <= x.rank, "an index is longer than the data's rank")
-    for ours, theirs in zip(x.shape[:batch], indices.shape, strict=False):
-        sizes().same(ours, theirs, "the batch sizes")
+    is_paired = sizes().usually_equal(x.shape[:batch], indices.shape[:batch])
+    batches, tuples = product(x.shape[:batch]), product(indices.shape[:-1])
+    if not is_paired:  # ORT then deals the tuples out to the data's batches, in equal runs
+        sizes().same(tuples // batches * batches, tuples, "the batch sizes")
     lookups = [checked(crop(indices, outer, k, 1), x.shape[batch + k]) for k in range(depth)]
 
     def place(index: Shape) -> Shape:
-        return (*index[:batch], *(look((*index[:outer], 0)) for look in lookups), *index[outer:])
+        number = ravel(index[:outer], indices.shape[:-1]) // (tuples // batches)
+        first = index[:batch] if is_paired else unravel(number, x.shape[:batch])
+        return (*first, *(look((*index[:outer], 0)) for look in lookups), *index[outer:])
 
     return (*indices.shape[:-1], *x.shape[batch + depth :]), place
 

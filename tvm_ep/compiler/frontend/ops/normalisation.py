@@ -42,11 +42,14 @@ def _inverse_root(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
 def _centre(x: Tensor, axis: int) -> Tensor:
     """The mean from that axis on. It is taken around the first element, so equal ones give it."""
     inner, ones = x.shape[axis:], [1] * (x.rank - axis)
+    count = maximum(product(inner), 1)
+    # The terms shrink by a power of two, which is exact, so that their sum cannot overflow.
+    shrink = 0.5 ** (1 + (count.bit_length() if isinstance(count, int) else 32))
 
     def element(*index: Size) -> Expr:
-        first = guarded(below(0, product(inner)), x[index], 0)
-        total = reduce("add", inner, lambda *at: x[(*index[:axis], *at)] - first)
-        return first + total / maximum(product(inner), 1)
+        first = guarded(below(0, product(inner)), x[index], 0) * shrink
+        total = reduce("add", inner, lambda *at: fma(x[(*index[:axis], *at)], shrink, -first))
+        return (first + total / count) * (1 / shrink)
 
     return compute((*x.shape[:axis], *ones), element)
 
@@ -159,9 +162,14 @@ def group_normalization(
 ) -> Tensor:
     members = x.shape[1] // num_groups
     sizes().same(members * num_groups, x.shape[1], "the channels and whole groups")
-    if opset < 21:
-        scale, bias = (_repeated(each, num_groups, members) for each in (scale, bias))
-    return _by_groups(x, members, scale, bias, epsilon)
+
+    def by_channel(values: Tensor) -> Tensor:
+        expect(values.rank == 1, "the scale or the bias is not a vector")
+        if not sizes().usually_equal(values.shape, [num_groups if opset < 21 else x.shape[1]]):
+            return _repeated(values, 1, x.shape[1])  # ORT broadcasts a single number
+        return _repeated(values, num_groups, members) if opset < 21 else values
+
+    return _by_groups(x, members, by_channel(scale), by_channel(bias), epsilon)
 
 
 @lowers("MeanVarianceNormalization")
@@ -225,5 +233,7 @@ def log_softmax(x: Tensor, *, axis: int | None = None, opset: int = 13) -> Tenso
 @lowers("Hardmax")
 def hardmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
     rows, axis = _as_rows(x, axis, opset)
+    if not sizes().usually_at_least(rows.shape[axis], 1):
+        return x
     best = position_of("max", rows, axis)
     return reshape(compute(rows.shape, lambda *i: best[i].equals(i[axis]).astype(x.dtype)), x.shape)

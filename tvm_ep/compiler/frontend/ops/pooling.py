@@ -106,17 +106,21 @@ def average_pool(
     dilations: Sequence[int] = (),
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
+    counts_overhang: bool = False,
     opset: int,
 ) -> Tensor:
+    """With `counts_overhang`, what a window has beyond the padding counts as padding too."""
     windows = slide(x, kernel_shape, auto_pad, dilations, pads, strides, ceil_mode)
     totals = _plain_pool("add", x, windows)
+    counts_overhang |= not ceil_mode and opset < 19  # as in ORT
 
     def count(each: Window, output: Size, size: Size) -> Size:
+        if count_include_pad and counts_overhang:
+            return each.taps
         is_padded = each.before != 0 or each.after != 0
         if not ceil_mode and (count_include_pad or not is_padded):
             reach = (each.taps - 1) * each.dilation + 1
-            fits = sizes().usually_at_least(size + each.before + each.after, reach)
-            if fits or (count_include_pad and opset < 19):  # as in ORT
+            if sizes().usually_at_least(size + each.before + each.after, reach):
                 return each.taps
         low, high = (-each.before, size + each.after) if count_include_pad else (0, size)
         start = each.source(output, 0)

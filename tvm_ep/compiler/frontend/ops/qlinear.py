@@ -3,7 +3,7 @@
 from typing import Any
 
 from tvm_ep.compiler.frontend.ops.elementwise import leaky_relu
-from tvm_ep.compiler.frontend.ops.linear import mat_mul, without_added_axes
+from tvm_ep.compiler.frontend.ops.linear import as_matrices, mat_mul, without_added_axes
 from tvm_ep.compiler.frontend.ops.movement import concat
 from tvm_ep.compiler.frontend.ops.normalisation import softmax
 from tvm_ep.compiler.frontend.ops.operands import expect, expect_shape
@@ -12,15 +12,16 @@ from tvm_ep.compiler.frontend.ops.quantised import (
     BYTES,
     coded,
     dynamic_quantize_linear,
+    mat_mul_integer,
     quantised_conv,
     real,
     real_bias,
     real_matrices,
 )
 from tvm_ep.compiler.frontend.ops.registry import lowers
-from tvm_ep.compiler.ir.expr import apply, where
-from tvm_ep.compiler.ir.graph import Tensor, current
-from tvm_ep.compiler.ir.tensors import arithmetic, move_axis, pointwise, precomputed
+from tvm_ep.compiler.ir.expr import Expr, apply, where
+from tvm_ep.compiler.ir.graph import Tensor, current, sizes
+from tvm_ep.compiler.ir.tensors import arithmetic, cast, move_axis, pointwise, precomputed
 
 _AS_IN_OPSET = 17
 
@@ -83,7 +84,8 @@ def q_global_average_pool(*operands: Any, channels_last: int = 0) -> Tensor:
 
 @lowers("com.microsoft.QLinearAveragePool", dtypes=BYTES)
 def q_average_pool(*operands: Any, channels_last: int = 0, **attributes: Any) -> Tensor:
-    return _pooled(average_pool, operands, channels_last, opset=_AS_IN_OPSET, **attributes)
+    attributes |= {"opset": _AS_IN_OPSET, "counts_overhang": True}
+    return _pooled(average_pool, operands, channels_last, **attributes)
 
 
 @lowers("com.microsoft.QLinearConv", dtypes=BYTES)
@@ -134,9 +136,48 @@ def mat_mul_integer_to_float(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
+    """Both scales broadcast against the result, so a vector goes by column in either place."""
     expect(a_scale.dtype == "float32", "its scales are not float32")
-    y = mat_mul(*real_matrices(a, a_scale, a_zero, b, b_scale, b_zero))
-    return without_added_axes(arithmetic("add", y, bias) if bias else y, a, b)
+    sums = mat_mul_integer(*as_matrices(a, b), a_zero, b_zero)
+    early, late = _around_the_bias(a_scale, b_scale, b) if bias else ([a_scale, b_scale], [])
+    y = cast(sums, "float32")
+    if early:
+        y = arithmetic("mul", y, precomputed(Expr.__mul__, *early) if early[1:] else early[0])
+    if bias:
+        y = arithmetic("add", y, bias)
+    for scale in late:
+        y = arithmetic("mul", y, scale)
+    expect_shape(y, sums.shape, "the scaled product")
+    return without_added_axes(y, a, b)
+
+
+def _around_the_bias(
+    a_scale: Tensor, b_scale: Tensor, b: Tensor
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The scales that ORT applies before it adds the bias, and those that it applies after.
+
+    Its kernel takes one number and one scale for each column. ORT's optimiser may have swapped the
+    two, so they are told apart by their shapes.
+    """
+
+    def is_one_along(scale: Tensor, axis: int) -> bool:
+        return sizes().are_equal(scale.shape[axis], 1)
+
+    def is_number(scale: Tensor) -> bool:
+        return scale.rank == 0 or (scale.rank == 1 and is_one_along(scale, 0))
+
+    if is_number(a_scale):
+        is_swapped = b_scale.rank > 1 and not is_one_along(b_scale, -2)
+    else:
+        is_swapped = a_scale.rank == 1 or not is_one_along(a_scale, -1)
+    if is_swapped:
+        a_scale, b_scale = b_scale, a_scale
+    is_by_column = b_scale.rank <= 1 or (b_scale.rank == b.rank and is_one_along(b_scale, -2))
+    early: list[Tensor] = []
+    late: list[Tensor] = []
+    (early if is_number(a_scale) else late).append(a_scale)
+    (early if is_by_column else late).append(b_scale)
+    return early, late
 
 
 @lowers("com.microsoft.DynamicQuantizeMatMul", dtypes=("float32",))

@@ -50,6 +50,8 @@ def along(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
         blocks = ceildiv(x.shape[axis], block_size)
         expect_shape(values, replaced(x.shape, axis, blocks), "a scale or a zero point")
         return values
+    if values.rank == 1 and not sizes().usually_equal(values.shape, [x.shape[axis]]):
+        return single(values, values.dtype)
     expect_shape(values, (x.shape[axis],), "a scale or a zero point")
     return reshape(values, (values.size, *[1] * (x.rank - 1 - axis)))
 

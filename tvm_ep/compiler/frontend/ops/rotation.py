@@ -9,7 +9,7 @@ from tvm_ep.compiler.frontend.ops.registry import lowers
 from tvm_ep.compiler.ir.expr import Expr, below, guarded, lift
 from tvm_ep.compiler.ir.graph import Tensor, sizes
 from tvm_ep.compiler.ir.sizes import Shape, Size
-from tvm_ep.compiler.ir.tensors import check, compute
+from tvm_ep.compiler.ir.tensors import check, compute, reshape
 
 RowOfAngles = Callable[[Size, Size], Shape]
 """From a sequence and a position in it, to the index of a row in the tables of cos and sin."""
@@ -84,8 +84,12 @@ def ort_rotary_embedding(
 ) -> Tensor:
     supported_if(not is_packed_batching, "packed batching is not supported")
     expect(x.rank in (3, 4) and cos.rank == 2, "the input or a cache has the wrong rank")
+    if not sizes().usually_at_least(x.shape[-1], 1):
+        return x
     by_head = split_heads(x, num_heads or x.shape[2] // (2 * cos.shape[1]))
-    batch, _, length, _ = by_head.shape
+    batch, _, length, width = by_head.shape
+    if rotary_embedding_dim:
+        cos, sin = (_rows_of_pairs(table, rotary_embedding_dim // 2, width) for table in (cos, sin))
     if positions.rank < 2:
         first = scalar(positions)
         positions = compute((batch, length), lambda _, position: first + position)
@@ -98,3 +102,15 @@ def ort_rotary_embedding(
         rotary_embedding_dim=rotary_embedding_dim,
     )
     return y if x.rank == 4 else join_heads(y)
+
+
+def _rows_of_pairs(table: Tensor, pairs: int, head_size: Size) -> Tensor:
+    """A table may be as wide as half a head. ORT still reads it as rows of `pairs`, end to end."""
+    rows, width = table.shape
+    if width == pairs:
+        return table
+    misfit = (width - pairs) * (width - head_size // 2)
+    sizes().same(misfit, 0, "the width of a cache of angles and half of what turns, or of a head,")
+    sizes().require(width, pairs, "rotary_embedding_dim is larger than a head")
+    flat = reshape(table, (table.size,))
+    return compute((rows, pairs), lambda row, pair: flat[row * pairs + pair])
