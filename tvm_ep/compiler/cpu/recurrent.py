@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Knobs, describe
 from tvm_ep.compiler.cpu.formats import dots, precision
 from tvm_ep.compiler.cpu.formats.arithmetic import Arithmetic
+from tvm_ep.compiler.cpu.formats.balancing import balanced
 from tvm_ep.compiler.cpu.formats.packing import as_lines, blocks_as_lines
 from tvm_ep.compiler.cpu.formats.rounding import round_row
 from tvm_ep.compiler.cpu.kernel import TiledKernel
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class TimeLoop(Recurrence, TiledKernel):
     tile: Tile | None = None
+    factors: tuple[Row, ...] = ()  # of each stage, if its weights are balanced
 
     @property
     def work(self) -> Size:
@@ -41,12 +44,17 @@ class TimeLoop(Recurrence, TiledKernel):
     def scheduled(self, target: Target, knobs: Knobs) -> TimeLoop:
         matrices = [stage.weights.element.args[0] for stage in self.stages]
         units, columns = matrices[0].shape[-2:]
+        factors: tuple[Row, ...] = ()
         if codes := self.stages[0].codes:
             way = _for_codes(target, codes)
             lines = [blocks_as_lines(codes, way)]
         else:
             found = precision.candidates(target, matrices[0], units)
             way = precision.choose(target, found, units, columns, knobs)
+            if way.row_values == "int16":
+                pairs = [balanced(each, each.shape[:1], units, ()) for each in matrices]
+                matrices = [weights for weights, _ in pairs]
+                factors = tuple(Row(each[self.direction, 0]) for _, each in pairs)
             lines = [as_lines(matrix, way) for matrix in matrices]
         tile = Tile.choose(target, way, columns, knobs.get("vectors"))
         stages = tuple(
@@ -55,7 +63,7 @@ class TimeLoop(Recurrence, TiledKernel):
             )
             for stage, each in zip(self.stages, lines, strict=True)
         )
-        return dataclasses.replace(self, stages=stages, tile=tile)
+        return dataclasses.replace(self, stages=stages, tile=tile, factors=factors)
 
     def emit(self, code: CodeWriter) -> None:
         assert self.tile is not None
@@ -77,8 +85,8 @@ class TimeLoop(Recurrence, TiledKernel):
             run.start()
             with code.loop(self.time.extent) as step:
                 time = code.index(step + own.is_reversed * (self.time.extent - 1 - 2 * step))
-                for stage in own.stages:
-                    run.multiply(stage, tables[stage.source], step)
+                for stage, factors in itertools.zip_longest(own.stages, own.factors):
+                    run.multiply(stage, factors, tables[stage.source], step)
                     run.update(stage, time, is_last=stage is own.stages[-1])
             run.finish()
 
@@ -117,7 +125,7 @@ class _Run:
                 for number, initial in enumerate(self.kernel.initial):
                     self.code.store(self._state(number, row, unit), self._at(initial, row, unit))
 
-    def multiply(self, stage: Stage, table: Pointer, step: Size) -> None:
+    def multiply(self, stage: Stage, factors: Row | None, table: Pointer, step: Size) -> None:
         code, tile, units = self.code, self.kernel.tile, self.kernel.unit.extent
         assert tile is not None
         steps = tile.arithmetic.steps(units)
@@ -126,7 +134,7 @@ class _Run:
             assert isinstance(units, int)
             with code.loop(self.rows) as row:
                 state = address_of(self._state(stage.source, row, 0))
-                round_row(code, tile.arithmetic, state, units, code.integer(table[row]))
+                round_row(code, tile.arithmetic, state, units, code.integer(table[row]), factors)
         with code.loop(panels) as number:
             # Back and forth, so that weights which overflow the cache still mostly hit it.
             forwards = 1 - 2 * (step % 2)

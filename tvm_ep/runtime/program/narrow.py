@@ -8,6 +8,7 @@ import numpy as np
 _Array = np.ndarray[Any, Any]
 
 _CHUNK = 1 << 18  # elements that are rounded at once, so that they stay in the cache
+_SMALLEST_SQUARE = 1e-30  # below it, a sum of squares may have lost some to underflow
 
 
 def unpack(packed: _Array, bits: int) -> _Array:
@@ -33,6 +34,20 @@ def _pairs(halves: _Array) -> _Array:
 
 def bfloat16_pairs(values: _Array) -> _Array:
     return _pairs(values.astype(ml_dtypes.bfloat16))
+
+
+def balance(weights: _Array, shared: tuple[Any, ...]) -> _Array:
+    """A factor for each channel of [..., tap, channel, column] weights, alike along `shared` axes.
+
+    It is the channel's largest magnitude, but no more than a sixteenth of the longest column. A
+    block of 256 ones is that long too, so larger factors would only make the other columns coarser.
+    """
+    axes = (*shared, -3, -1)
+    largest = np.maximum(weights.max(axes, initial=0), -weights.min(axes, initial=0))
+    squares = np.einsum("...tkc,...tkc->...c", weights, weights).max((*shared, -1), initial=0)
+    limit = np.where(squares > _SMALLEST_SQUARE, np.sqrt(squares) / 16, np.inf)
+    factors = np.minimum(largest, limit[..., None])
+    return np.where(np.isfinite(factors), factors, 1)
 
 
 def int16_blocks(blocks: _Array, longest: float) -> _Array:

@@ -106,6 +106,7 @@ _MAKE: dict[str, Callable[..., Array]] = {
     "pack": lambda recipe, codes: _bits(recipe, narrow.pack(codes, *recipe.argument)),
     "unpack": lambda recipe, packed: narrow.unpack(packed, *recipe.argument),
     "bfloat16 pairs": lambda recipe, array: narrow.bfloat16_pairs(array),
+    "balance": lambda recipe, array: narrow.balance(array, recipe.argument).reshape(recipe.shape),
     "int16 blocks": lambda recipe, array: narrow.int16_blocks(array, *recipe.argument),
 }
 

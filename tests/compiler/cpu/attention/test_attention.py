@@ -3,7 +3,7 @@ import pytest
 
 from benchmarks.closeness import assert_close
 from tests.compiler.fuzz.trial import AVX2
-from tests.support import check, node_model, parse, random, tvm_session
+from tests.support import check, cpu_session, node_model, parse, random, tvm_session
 
 MASKED = """
 g (float[1, 2, s, 20] q, float[1, 2, t, 20] k, float[1, 2, t, 20] v, {kind}[s, t] mask)
@@ -131,3 +131,37 @@ def test_long_sequences_in_16_bits(target, form):
     assert not np.isfinite(actual[0, 0, 490:]).any()
     assert not np.isfinite(actual[0, 0, 300:450, 2]).any()
     assert np.isfinite(actual[..., 3:][np.isfinite(expected[..., 3:])]).all()
+
+
+def hidden_by(kind):
+    """A model of attention, the feeds of its mask, and the keys that the first 300 queries miss."""
+    valid = np.broadcast_to(np.arange(512) < 300, (512, 512))
+    arguments, attributes = {
+        "added": ([np.where(valid, 0, -1e9).astype("f")], {}),
+        "selected on the left": ([valid[:, ::-1].copy()], {}),
+        "causal": ([], {"is_causal": 1}),
+    }[kind]
+    operands = (random(1, 1, 512, 64) for _ in range(3))
+    hidden = np.s_[:212] if "left" in kind else np.s_[300:]
+    return *node_model("Attention", *operands, *arguments, opset=23, **attributes), hidden
+
+
+@pytest.mark.skipif(not AVX2, reason="elsewhere 16 bits are no faster, and are not used")
+@pytest.mark.parametrize("kind", ["added", "selected on the left", "causal"])
+def test_in_16_bits_neither_hidden_keys_nor_uneven_channels_break_the_ceiling(kind):
+    model, feeds, hidden = hidden_by(kind)
+    reference, session = cpu_session(model), tvm_session(model, matmul_precision="high")
+
+    def error(q=1, k=1, v=1):
+        scaled = feeds | {f"x{i}": feeds[f"x{i}"] * factor for i, factor in enumerate((q, k, v))}
+        expected, actual = (s.run(None, scaled)[0][0, 0, :300] for s in (reference, session))
+        return np.abs(actual - expected).max() / np.abs(expected).max()
+
+    assert 1e-5 < error() < 1e-3
+    for size in (3, 30, 1e4):
+        by_key, by_channel = np.ones((512, 1), "f"), np.ones(64, "f")
+        by_key[hidden] = by_channel[5] = size
+        assert error(v=by_key) < 1e-3
+        assert error(k=by_key) < 1e-3
+        assert error(q=by_channel, k=1 / by_channel) < 1e-3
+        assert error(q=1 / by_channel, k=by_channel) < 1e-3

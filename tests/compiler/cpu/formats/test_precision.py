@@ -5,6 +5,7 @@ import pytest
 
 import tvm_ep
 from tests.compiler.fuzz.trial import AVX2, SSE2
+from tests.numerics import DISTRIBUTIONS, draw
 from tests.provider.models import session_options
 from tests.support import Weight, cpu_session, node_model, parse, random, tvm_session
 from tvm_ep.runtime.tuning import tuning_log
@@ -85,11 +86,90 @@ def test_a_layer_is_narrowed_within_the_ceiling(name, precision):
     assert 1e-5 < error(got, cpu_session(model).run(None, feeds)[0]) < CEILINGS[precision]
 
 
-def test_rows_are_rounded_once_for_all_the_products_that_read_them():
-    weights = {name: random(128, 96) for name in "abc"}
-    text = "g (float[n, 128] x) => (q, k, v) { q = MatMul(x, a) k = MatMul(x, b) v = MatMul(x, c) }"
-    session = tvm_session(parse(text, **weights), matmul_precision="high", weight_dtype="float16")
-    assert len(session.report().calls) == 4
+def with_uneven_channels(x, w):
+    """Changes both in place. Their channels run along the first axis."""
+    x[7], w[7] = 1000, w[7] * 1e-3
+    x[9], w[9] = x[9] * 1e8, 0
+    x[11], w[11] = x[11] * 1e-6, w[11] * 1e6
+    x[13], w[13] = 0, w[13] * 1e9
+    x[15] *= 1e5
+    w[15] *= np.where(random(*w[15].shape) > 0, 1e-5, 0)
+    x[17] *= 1e-5
+    w[17] *= np.where(random(*w[17].shape) > 1, 1e5, 1)
+
+
+def uneven(op_type, x_shape, w_shape, by_channel, **attributes):
+    x, w = random(*x_shape), random(*w_shape)
+    with_uneven_channels(*by_channel(x, w))
+    return node_model(op_type, x, Weight(w), **attributes)
+
+
+def uneven_recurrence():
+    x, w, state, r = (
+        random(4, 3, 70),
+        random(2, 256, 70) / 9,
+        random(2, 3, 64),
+        random(2, 256, 64) / 9,
+    )
+    with_uneven_channels(x.T, w.T)
+    state[1, :, 5], r[1, :, 5] = 1e4, r[1, :, 5] * 1e-4
+    operands = x, Weight(w), Weight(r), None, None, state
+    return node_model("LSTM", *operands, hidden_size=64, direction="bidirectional")
+
+
+UNEVEN = {
+    "matrix": lambda: uneven("MatMul", (20, 300), (300, 96), lambda x, w: (x.T, w)),
+    "one of a stack": lambda: uneven(
+        "MatMul", (3, 9, 128), (3, 128, 96), lambda x, w: (x[1].T, w[1])
+    ),
+    "shared rows": lambda: uneven(
+        "MatMul", (9, 128), (3, 128, 96), lambda x, w: (x.T, w.swapaxes(0, 1))
+    ),
+    "one of the groups": lambda: uneven(
+        "Conv",
+        (1, 130, 9, 9),
+        (192, 65, 3, 3),
+        lambda x, w: (x[0, 65:], w[96:].swapaxes(0, 1)),
+        group=2,
+        strides=[2, 2],
+    ),
+    "transposed": lambda: uneven(
+        "ConvTranspose",
+        (1, 128, 9, 9),
+        (128, 48, 4, 4),
+        lambda x, w: (x[0, 64:], w[64:]),
+        group=2,
+        strides=[2, 2],
+    ),
+    "recurrence": uneven_recurrence,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "target"),
+    [
+        *((name, "high", "") for name in UNEVEN),
+        ("matrix", "medium", ""),
+        ("matrix", "medium", AVX2),
+    ],
+)
+def test_huge_channels_with_tiny_weights_and_the_reverse_keep_the_ceiling(name, precision, target):
+    model, feeds = UNEVEN[name]()
+    (got,) = tvm_session(model, matmul_precision=precision, target=target).run(None, feeds)
+    assert 1e-5 < error(got, cpu_session(model).run(None, feeds)[0]) < CEILINGS[precision]
+
+
+@pytest.mark.parametrize("precision", CEILINGS)
+def test_the_error_is_bounded_by_the_largest_terms_even_under_cancellation(precision):
+    half = draw("outlier_channels", 150, 96)
+    w = np.concatenate([half, -half])
+    model = parse("g (float[n, 300] x) => (y) { y = MatMul(x, w) }", w=w)
+    session = tvm_session(model, matmul_precision=precision)
+    for name in DISTRIBUTIONS:
+        x = np.tile(draw(name, 12, 150), 2) * random(12, 300, low=0.999, high=1.001)
+        (y,) = session.run(None, {"x": x})
+        largest_terms = abs(x.astype("float64")) @ abs(w).max(1, keepdims=True)
+        assert (abs(y - x.astype("float64") @ w) <= CEILINGS[precision] * largest_terms).all()
 
 
 @pytest.mark.parametrize(

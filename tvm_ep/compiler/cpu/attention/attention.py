@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ from tvm_ep.compiler.cpu.attention.masks import (
     hidden_tail,
     largest_magnitude,
     may_hide_keys,
+    steepness,
 )
 from tvm_ep.compiler.cpu.attention.operands import Operand, Tiles, group_of
 from tvm_ep.compiler.cpu.attention.softmax import COST_OF_A_SCORE, exponentiate, store_scores
@@ -56,6 +58,8 @@ if TYPE_CHECKING:
 _QUERY_BLOCK = 24
 _FEW_QUERIES = 12  # up to here, packing the keys and values costs more than it saves
 _COST_OF_READING = 8  # the keys and values, in queries
+# Of the ceiling on the error, as standard deviations. Together they stay five of them below it.
+_SHARE_OF_SCORES, _SHARE_OF_SUMS = 0.3, 0.16
 
 
 @dataclass(frozen=True)
@@ -177,11 +181,27 @@ class _HeadWriter:
         with code.loop(block.rows) as i:
             code.store(self.scales[i], self._weigh(block, i))
         weights = Rows(self.score_rows, block.rows, self.sums, self.features)
-        self.values.multiply(weights, (block.first_key, block.keys), self.packed_keys[0])
+        self.values.multiply(
+            weights, (block.first_key, block.keys), self.packed_keys, self._allowed_in_sums
+        )
         with code.loop(block.rows) as i:
             for j in code.vectors(step.feature.extent):
                 at = {step.query: first_query + i, step.feature: j}
                 finish(code, step, at, self.sums[i * self.features + j] * self.scales[i])
+
+    def _allowed_in_products(self, block: _Block, row: Size) -> Expr:
+        """The error in a row's products by the keys, which becomes a relative one in a weight."""
+        slope = substitute(steepness(self.step), {self.step.query: block.first_query + row})
+        assert slope is not None
+        assert self.step.key_tiles is not None
+        return self.step.key_tiles.ceiling * _SHARE_OF_SCORES / slope
+
+    def _allowed_in_sums(self, row: Size) -> Expr:
+        """The error in a row's weighted sums of values, which follows from the largest of them."""
+        sums, features = self.sums + row * self.features, self.step.feature.extent
+        assert self.step.value_tiles is not None
+        largest = reduce("max", [features], lambda j: abs(sums[j]))
+        return largest * (self.step.value_tiles.ceiling * _SHARE_OF_SUMS)
 
     def _visible(self, block: _Block, row: Size) -> tuple[Size, Size]:
         """The keys that a row sees, as a start among the block's and a length."""
@@ -204,7 +224,8 @@ class _HeadWriter:
         """Leaves each row's scores, and the largest of them."""
         code = self.code
         queries = Rows(self.query_rows, block.rows, self.scores, self.pitch)
-        self.keys.multiply(queries, (block.first_key, block.keys), self.packed_keys[0])
+        allowed = functools.partial(self._allowed_in_products, block)
+        self.keys.multiply(queries, (block.first_key, block.keys), self.packed_keys, allowed)
         with code.loop(block.rows) as i:
             start, length = self._visible(block, i)
             row = self.scores + (i * self.pitch + start)

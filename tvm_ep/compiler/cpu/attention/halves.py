@@ -6,6 +6,7 @@ Each query and each key has a scale of its own. Weights and values have one for 
 from __future__ import annotations
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from tvm_ep.compiler.cpu.formats.arithmetic import Arithmetic
 from tvm_ep.compiler.cpu.formats.rounding import longest, round_row
 from tvm_ep.compiler.cpu.matmul.microkernel import Tile, point_at_rows
 from tvm_ep.compiler.cpu.matmul.panels import Matrix, Panels, Range, Rows
-from tvm_ep.compiler.ir.expr import ROUNDER, Pointer, apply, const, fma, larger
+from tvm_ep.compiler.ir.expr import ROUNDER, Expr, Pointer, apply, const, fma, larger
 from tvm_ep.compiler.ir.sizes import Size, ceildiv, minimum
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class RoundedPanels:
     floats: Panels  # one block of one panel, on its way
     rows: Pointer
     table: Pointer
+    coarsest: Pointer  # the largest scale in each block of the last product
 
     @staticmethod
     def declare(
@@ -43,9 +45,8 @@ class RoundedPanels:
         plain = dataclasses.replace(tile, arithmetic=Arithmetic.plain("float32"))
         floats = Panels.declare(code, plain, way.block, tile.width)
         rounded_rows = code.scratch("uint8", rows * blocks * way.row_step_bytes)
-        return RoundedPanels(
-            tile, memory, blocks, floats, rounded_rows, code.scratch("int64", rows)
-        )
+        table, coarsest = code.scratch("int64", rows), code.scratch("float32", blocks)
+        return RoundedPanels(tile, memory, blocks, floats, rounded_rows, table, coarsest)
 
     def _at(self, panel: Size, block: Size) -> Size:
         return self.memory.address + (panel * self.blocks + block) * self.tile.step_bytes
@@ -84,6 +85,35 @@ class RoundedPanels:
             start = self._at(columns[0] // tile.width + panel, steps[0] // way.block)
             sums = rows.sums + panel * tile.width
             tile.multiply(code, self.table, rows.count, blocks, start, sums, sums_stride=rows.pitch)
+        self._find_coarsest(code, steps, columns)
+
+    def error(self, code: CodeWriter, row: Size, steps: Size) -> Expr:
+        """The most that rounding can have given a row's last results as their standard deviation.
+
+        It is NaN or infinite if an operand is.
+        """
+        way, own = self.tile.arithmetic, code.integer(self.table[row])
+        squares = code.variable(const(0, "float64"))
+        with code.loop(way.steps(steps)) as block:
+            scale = Pointer(own + block * way.row_step_bytes + way.row_codes_bytes, "float32")[0]
+            both = code.variable(scale.astype("float64") * self.coarsest[block].astype("float64"))
+            code.assign(squares, fma(both, both, squares))
+        # Each operand errs evenly by up to half its scale, and meets a block at most this long.
+        return (apply("sqrt", squares) * (longest(way.block) * math.sqrt(2 / 12))).astype("float32")
+
+    def _find_coarsest(self, code: CodeWriter, steps: Range, columns: Range) -> None:
+        """Notes, for each block, the largest scale among those columns."""
+        tile, way = self.tile, self.tile.arithmetic
+        lane = code.lane(tile.lanes, tile.lanes)
+        with code.loop(way.steps(steps[1])) as block:
+            bits = code.variable(const(0, "int32"), lane)
+            with code.loop(ceildiv(columns[1], tile.width)) as panel:
+                at = columns[0] // tile.width + panel, steps[0] // way.block + block
+                count = minimum(columns[1] - panel * tile.width, tile.width)
+                for j in code.masked_vectors(count, lane):
+                    scale = abs(Pointer(self._at(*at), "float32")[j])
+                    code.assign(bits, larger(bits, scale.reinterpret("int32")))
+            code.store(self.coarsest[block], code.across("max", bits).reinterpret("float32"))
 
 
 @dataclass(frozen=True)

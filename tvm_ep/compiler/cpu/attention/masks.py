@@ -6,13 +6,14 @@ the scores have one too, and where that lies far below a row's peak, the weight 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.cpu.matmul.panels import Matrix
 from tvm_ep.compiler.ir.attention import Attention
-from tvm_ep.compiler.ir.expr import Expr, accumulator, const, larger, lift, where
+from tvm_ep.compiler.ir.expr import Expr, accumulator, apply, const, larger, lift, where
 from tvm_ep.compiler.ir.sizes import Size
 from tvm_ep.compiler.ir.term import substitute, walk
 
@@ -44,6 +45,27 @@ def _is_monotonic(value: Expr, raw: Expr) -> bool:
             value.op in _MONOTONIC or (value.op == "div" and moving == [0])
         )
     return is_allowed and all(_is_monotonic(value.args[i], raw) for i in moving)
+
+
+def steepness(step: Attention) -> Expr | None:
+    """The most by which a score moves when its product moves by 1, if one number bounds that."""
+    raw = accumulator(step.score.dtype)
+
+    def of(value: Expr) -> Expr | None:
+        if value is raw:
+            return const(1, raw.dtype)
+        slopes = [of(arg) for arg in value.args if raw in walk(arg)]
+        known = [slope for slope in slopes if slope is not None]
+        if len(known) < len(slopes):
+            return None
+        if value.op not in ("mul", "div"):
+            return functools.reduce(larger, known)
+        (factor,) = (arg for arg in value.args if raw not in walk(arg))
+        if step.key in factor.axes:
+            return None
+        return apply(value.op, known[0], abs(factor))
+
+    return of(step.score) if raw in walk(step.score) and _is_monotonic(step.score, raw) else None
 
 
 def _keeps_zero(value: Expr, raw: Expr) -> bool:

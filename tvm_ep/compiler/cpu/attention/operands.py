@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.cpu.attention.halves import RoundedPanels
-from tvm_ep.compiler.cpu.formats.precision import in_halves
+from tvm_ep.compiler.cpu.attention.masks import steepness
+from tvm_ep.compiler.cpu.formats.precision import ceiling, in_halves
 from tvm_ep.compiler.cpu.matmul.microkernel import Tile
 from tvm_ep.compiler.cpu.matmul.panels import Matrix, Panels, Range, Rows
 from tvm_ep.compiler.cpu.matmul.unpacked import multiply_unpacked
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.attention import Attention
 from tvm_ep.compiler.ir.expr import FALSE, TRUE, Expr, below
-from tvm_ep.compiler.ir.graph import current
 from tvm_ep.compiler.ir.sizes import Size, maximum, minimum, round_up, terms_of, typical
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class Tiles:
     plain: Tile
     rounded: Tile | None = None
     is_rounded: Expr = FALSE
+    ceiling: float = 0.0  # on the error that rounding may cause, over the largest output
 
     @staticmethod
     def for_keys(step: Attention, target: Target, vectors: int | None) -> Tiles:
@@ -40,10 +42,10 @@ class Tiles:
             vectors = 1 if target.splits_vectors else 2  # a short text would not fill a wider panel
         plain = Tile.choose(target, step.score.dtype, step.key.extent, vectors)
         size = step.depth.extent
-        if not (isinstance(size, int) and _may_round(step, size)):
+        if not (isinstance(size, int) and _may_round(step, size) and steepness(step)):
             return Tiles(plain)
         rounded = Tile.choose(target, in_halves(target, size), step.key.extent)
-        return Tiles(plain, rounded, _is_long(step, size, rounded, target))
+        return Tiles(plain, rounded, _is_long(step, size, rounded, target), ceiling())
 
     @staticmethod
     def for_values(step: Attention, target: Target) -> Tiles:
@@ -56,7 +58,9 @@ class Tiles:
         rounded, seen = Tile.choose(target, blocks, size), step.likely_keys
         fills_blocks = ~below(4 * seen, 3 * round_up(seen, blocks.block))
         is_long = _is_long(step, size, rounded, target)
-        return Tiles(plain, rounded, is_long if is_long is FALSE else is_long & fills_blocks)
+        return Tiles(
+            plain, rounded, is_long if is_long is FALSE else is_long & fills_blocks, ceiling()
+        )
 
 
 def group_of(queries: Size) -> int:
@@ -66,8 +70,9 @@ def group_of(queries: Size) -> int:
 
 
 def _may_round(step: Attention, size: Size) -> bool:
-    is_allowed = current().settings.precision_of(current().nodes) != "highest"
-    return is_allowed and step.score.dtype == "float32" and typical(size) >= _SMALLEST_ROUNDED_HEAD
+    return (
+        ceiling() > 0 and step.score.dtype == "float32" and typical(size) >= _SMALLEST_ROUNDED_HEAD
+    )
 
 
 def _is_long(step: Attention, size: Size, tile: Tile, target: Target) -> Expr:
@@ -92,16 +97,18 @@ class Operand:
         self.is_packed = below(few, queries)
         room = step.key.extent * minimum(maximum(queries - few, 0), 1)
         (_, steps), (_, columns) = self._ranges((0, room))
-        self._ways: list[tuple[Expr, Panels | RoundedPanels]] = []
+        self._rounded: RoundedPanels | None = None
+        self._plain: Panels | None = None
+        self._is_rounded = tiles.is_rounded
         if tiles.rounded and tiles.is_rounded is not FALSE:
-            rounded = RoundedPanels.declare(code, tiles.rounded, steps, columns, rows)
-            self._ways.append((tiles.is_rounded, rounded))
-        if self.is_packed is not FALSE and tiles.is_rounded is not TRUE:
-            plain = Panels.declare(code, tiles.plain, steps, columns)
-            self._ways.append((self.is_packed & ~tiles.is_rounded, plain))
+            self._rounded = RoundedPanels.declare(code, tiles.rounded, steps, columns, rows)
+        if self.is_packed is not FALSE:
+            self._plain = Panels.declare(code, tiles.plain, steps, columns)
+        self._lacks_plain = code.variable(TRUE)
         # The ranges of a product start at multiples of these, and reach up to the next ones.
-        self.column_unit = math.lcm(*(panels.tile.width for _, panels in self._ways))
-        self.step_unit = math.lcm(*(p.tile.arithmetic.step_depth for _, p in self._ways))
+        used = [panels.tile for panels in (self._rounded, self._plain) if panels]
+        self.column_unit = math.lcm(*(tile.width for tile in used))
+        self.step_unit = math.lcm(*(tile.arithmetic.step_depth for tile in used))
 
     def _ranges(self, keys: Range) -> list[Range]:
         """Of the steps and of the columns."""
@@ -112,15 +119,32 @@ class Operand:
         return self.matrix.part(self._key, *keys)
 
     def pack(self, keys: Range) -> None:
-        for is_taken, panels in self._ways:
-            with self._code.when(is_taken):
-                panels.pack(self._code, self.part(keys))
+        """Rounds those keys, if that pays. They are packed in floats when first needed so."""
+        if self._rounded:
+            with self._code.when(self._is_rounded):
+                self._rounded.pack(self._code, self.part(keys))
 
-    def multiply(self, rows: Rows, keys: Range, first_packed: Size) -> None:
-        for is_taken, panels in self._ways:
-            with self._code.when(is_taken):
-                steps, columns = self._ranges((keys[0] - first_packed, keys[1]))
-                panels.multiply(self._code, rows, steps, columns)
+    def multiply(
+        self, rows: Rows, keys: Range, packed: Range, allowed_error: Callable[[Size], Expr]
+    ) -> None:
+        """In 16 bits only if no row then errs by more than it is allowed, and else in floats."""
+        code = self._code
+        steps, columns = self._ranges((keys[0] - packed[0], keys[1]))
+        is_pending = TRUE
+        if self._rounded:
+            is_pending = code.variable(~self._is_rounded)
+            with code.when(self._is_rounded):
+                self._rounded.multiply(code, rows, steps, columns)
+                with code.loop(rows.count) as i:
+                    error = code.variable(self._rounded.error(code, i, steps[1]))
+                    is_close = (error < math.inf) & (error <= allowed_error(i))
+                    code.assign(is_pending, is_pending | ~is_close)
+        if self._plain:
+            with code.when(self.is_packed & is_pending):
+                with code.when(self._lacks_plain):
+                    self._plain.pack(code, self.part(packed))
+                    code.assign(self._lacks_plain, FALSE)
+                self._plain.multiply(code, rows, steps, columns)
         if self.is_packed is not TRUE:
-            with self._code.when(~self.is_packed):
-                multiply_unpacked(self._code, rows, self.part(keys), self._group)
+            with code.when(~self.is_packed):
+                multiply_unpacked(code, rows, self.part(keys), self._group)

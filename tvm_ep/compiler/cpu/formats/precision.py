@@ -14,11 +14,18 @@ LONGEST_BLOCK = 256
 OPERANDS = ("float32", "int16", "bfloat16")
 """What the values of the knob "operands" stand for."""
 
+_CEILINGS = {"highest": 0.0, "high": 1e-3, "medium": 1e-2}
+
 # In a vector's multiply-adds.
 _COST_OF_SCALING = 3  # a block's total
 _COST_OF_ROUNDING = 4  # a vector of a row
 _COST_OF_MEASURING = 30  # a block of a row
 _WORTHWHILE = 0.9
+
+
+def ceiling() -> float:
+    """The error that the current step's precision allows a product, over its largest output."""
+    return _CEILINGS[current().settings.precision_of(current().nodes)]
 
 
 def in_halves(target: Target, depth: int, longest_block: int = LONGEST_BLOCK) -> Arithmetic:

@@ -33,7 +33,7 @@ from tvm_ep.compiler.ir.expr import (
     where,
 )
 from tvm_ep.compiler.ir.graph import Tensor, current
-from tvm_ep.compiler.ir.sizes import Axis, Size, product, round_up, unravel
+from tvm_ep.compiler.ir.sizes import Axis, Shape, Size, product, round_up, unravel
 from tvm_ep.compiler.ir.tensors import compute, replaced
 from tvm_ep.compiler.ir.term import substitute
 
@@ -57,18 +57,37 @@ def bfloat16_bits(x: Expr) -> Expr:
 
 
 def round_row(
-    code: CodeWriter, arithmetic: Arithmetic, source: Size, depth: int, destination: Size
+    code: CodeWriter,
+    arithmetic: Arithmetic,
+    source: Size,
+    depth: int,
+    destination: Size,
+    factors: Row | None = None,
 ) -> None:
-    """Between two addresses. It writes `arithmetic.steps(depth)` whole steps."""
-    code.call(_RoundRow(arithmetic, depth), source, destination)
+    """Between two addresses. It writes `arithmetic.steps(depth)` whole steps.
+
+    The row is first multiplied by the `factors` that were taken out of balanced weights.
+    """
+    more = [address_of(factors.element)] if factors else []
+    code.call(_RoundRow(arithmetic, depth, bool(more)), source, destination, *more)
 
 
-def rounded(x: Tensor, axis: int, groups: Size, depth: int, arithmetic: Arithmetic) -> Tensor:
-    """Along that axis, x has `groups` rows. All the products that read it share the result."""
+def rounded(
+    x: Tensor,
+    axis: int,
+    groups: Size,
+    depth: int,
+    arithmetic: Arithmetic,
+    factors: Callable[[Shape, Size], Row] | None = None,
+) -> Tensor:
+    """Along that axis, x has `groups` rows. Without factors, all its readers share the result.
+
+    `factors` takes the index in x of a row's start, and the row's group.
+    """
 
     def make() -> Tensor:
         if arithmetic.block:
-            return _in_blocks(x, axis, groups, depth, arithmetic)
+            return _in_blocks(x, axis, groups, depth, arithmetic, factors)
         length = round_up(depth, arithmetic.step_depth)
 
         def element(*index: Size) -> Expr:
@@ -80,10 +99,17 @@ def rounded(x: Tensor, axis: int, groups: Size, depth: int, arithmetic: Arithmet
 
         return compute(replaced(x.shape, axis, groups * length), element)
 
-    return current().once((x, axis, depth, arithmetic), make)
+    return current().once((x, axis, depth, arithmetic, factors), make)
 
 
-def _in_blocks(x: Tensor, axis: int, groups: Size, depth: int, arithmetic: Arithmetic) -> Tensor:
+def _in_blocks(
+    x: Tensor,
+    axis: int,
+    groups: Size,
+    depth: int,
+    arithmetic: Arithmetic,
+    factors: Callable[[Shape, Size], Row] | None,
+) -> Tensor:
     length = arithmetic.steps(depth) * arithmetic.row_step_bytes // 4
     y = Tensor(replaced(x.shape, axis, groups * length), "int32")
     outer = (*replaced(x.shape, axis), groups)
@@ -91,7 +117,10 @@ def _in_blocks(x: Tensor, axis: int, groups: Size, depth: int, arithmetic: Arith
     *index, group = unravel(row, outer)
     store = y[(*index[:axis], group * length + word, *index[axis:])]
     source = Row(x[(*index[:axis], group * depth + k, *index[axis:])], k)
-    current().add(RoundedRows(store, accumulator("int32"), row, word, source, depth, arithmetic))
+    own = factors and factors((*index[:axis], 0, *index[axis:]), group)
+    current().add(
+        RoundedRows(store, accumulator("int32"), row, word, source, depth, arithmetic, own)
+    )
     return y
 
 
@@ -102,6 +131,7 @@ class RoundedRows(Kernel):
     source: Row
     depth: int
     arithmetic: Arithmetic
+    factors: Row | None
 
     @property
     def nest(self) -> tuple[Axis, ...]:
@@ -115,16 +145,19 @@ class RoundedRows(Kernel):
         rows = code.shared([], self.row.extent, split_runs=True)
         with rows as (_, start, count), code.loop(count, start) as row:
             at = {self.row: row, self.word: 0, self.source.axis: 0}
-            source, store = substitute((self.source.element, self.store), at)
-            round_row(code, self.arithmetic, address_of(source), self.depth, address_of(store))
+            source, store, factors = substitute((self.source.element, self.store, self.factors), at)
+            round_row(
+                code, self.arithmetic, address_of(source), self.depth, address_of(store), factors
+            )
 
 
 @dataclass(frozen=True)
 class _RoundRow:
     arithmetic: Arithmetic
     depth: int
+    has_factors: bool
 
-    def emit(self, code: CodeWriter, source: Size, destination: Size) -> None:
+    def emit(self, code: CodeWriter, source: Size, destination: Size, factors: Size = 0) -> None:
         way, row = self.arithmetic, Pointer(source, "float32")
         if not way.block:
             halves = Pointer(destination, "uint16")
@@ -133,14 +166,25 @@ class _RoundRow:
             if self.depth % 2:
                 code.store(halves[self.depth], const(0, "uint16"))
             return
+
+        def element(k: Size) -> Expr:
+            return row[k] * Pointer(factors, "float32")[k] if self.has_factors else row[k]
+
         whole, rest = divmod(self.depth, way.block)
         copy = code.on_stack("float32", way.block)
         with code.loop(way.steps(self.depth)) as step:
             start = code.variable(lift((row + step * way.block).address))
+            if self.has_factors:
+                with code.when(below(step, whole)):
+                    for k in code.vectors(way.block):
+                        code.store(copy[k], element(step * way.block + k))
+                    code.assign(start, lift(copy.address))
             if rest:
                 with code.when(below(whole - 1, step)):
                     for k in code.vectors(way.block):
-                        code.store(copy[k], guarded(below(k, rest), row[whole * way.block + k], 0))
+                        code.store(
+                            copy[k], guarded(below(k, rest), element(whole * way.block + k), 0)
+                        )
                     code.assign(start, lift(copy.address))
             block = destination + step * way.row_step_bytes
             if way.row_values == "int16":

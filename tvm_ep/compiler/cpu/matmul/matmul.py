@@ -1,12 +1,14 @@
 """Products of matrices, and the choice of every `Gemm`'s arithmetic."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 
 from tvm_ep.compiler.backend import Knobs, describe
 from tvm_ep.compiler.cpu.formats import dots, precision
 from tvm_ep.compiler.cpu.formats.arithmetic import Arithmetic
+from tvm_ep.compiler.cpu.formats.balancing import balanced
 from tvm_ep.compiler.cpu.formats.packing import blocks_as_lines
 from tvm_ep.compiler.cpu.formats.rounding import rounded
 from tvm_ep.compiler.cpu.matmul.gemm import Gemm
@@ -163,13 +165,31 @@ def _add_with_bytes(gemm: Gemm, target: Target) -> Tensor:
     return _add_with(gemm, Arithmetic(exact, "int8"))
 
 
+def _balanced(gemm: Gemm, groups: Size) -> tuple[Gemm, Callable[[Shape, Size], Row]]:
+    """The product by balanced weights, and the factors for a row, by its index and its group."""
+    (matrices, *place), (_, *index) = gemm.right.element.args, gemm.left.element.args
+    stack = matrices.shape[:-2] if groups == 1 else (groups,)
+    axes = [index.index(i) if i in index else None for i in place[:-2]] if groups == 1 else []
+    shared = [number for number, axis in enumerate(axes) if axis is None]
+    weights, factors = balanced(matrices, stack, gemm.depth.extent, shared)
+
+    def of_row(at: Shape, group: Size) -> Row:
+        own = [0 if axis is None else at[axis] for axis in axes] if groups == 1 else [group]
+        return Row(factors[(*own, 0)])
+
+    return dataclasses.replace(gemm, right=Row(weights[place])), of_row
+
+
 def _add_with(gemm: Gemm, arithmetic: Arithmetic) -> Tensor:
     left, depth = gemm.left, gemm.depth
     if arithmetic.row_values and isinstance(length := depth.extent, int):
         x, *index = left.element.args
         axis = next((n for n, i in enumerate(index) if depth in axes_of(i)), x.rank - 1)
         groups = x.shape[axis] // length if index[axis] not in (depth, 0) else 1
-        rows = rounded(x, axis, groups, length, arithmetic)
+        factors = None
+        if arithmetic.row_values == "int16":
+            gemm, factors = _balanced(gemm, groups)
+        rows = rounded(x, axis, groups, length, arithmetic, factors)
         word = Axis(rows.shape[axis] // groups)
         group = (index[axis] - depth) // length if groups != 1 else 0
         left = Row(rows[replaced(index, axis, group * word.extent + word)], word)

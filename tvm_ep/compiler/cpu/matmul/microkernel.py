@@ -12,9 +12,9 @@ import numpy as np
 
 from tvm_ep.compiler.cpu.formats.arithmetic import Arithmetic
 from tvm_ep.compiler.cpu.target import Target
-from tvm_ep.compiler.ir.expr import Expr, Pointer, below, const, fma, lift
+from tvm_ep.compiler.ir.expr import Expr, Pointer, below, const, fma, lift, where
 from tvm_ep.compiler.ir.graph import Tensor
-from tvm_ep.compiler.ir.sizes import Size, ceildiv, minimum, round_up
+from tvm_ep.compiler.ir.sizes import Size, ceildiv, maximum, minimum, round_up
 from tvm_ep.compiler.ir.tensors import in_row_major, move_axis, pad_end, reshape
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ _MOST_ROWS = 8  # each needs a general register for its pointer
 _MOST_VECTORS = 4
 _CACHE_LINE = 64
 _SUMS_IN_FLIGHT = 8  # that hide the latency of a multiply-add
+_LONGEST_SUM = 256  # steps, whose roundings add up to at most 1.6e-5 of the terms
 _MOST_UNROLLED = 4
 _MOST_UNROLLED_PARTS = 8
 _STREAMING_ROWS = 2  # or fewer use up a panel faster than it arrives from memory
@@ -146,6 +147,15 @@ class Span(NamedTuple):
         return Span(self.address + number * each, each)
 
 
+class _Section(NamedTuple):
+    """Some whole taps, or some steps of one."""
+
+    first_tap: Size
+    taps: Size
+    first_step: Size
+    steps: Size
+
+
 class _Operands(NamedTuple):
     rows: Size
     table: Size
@@ -178,11 +188,12 @@ class _Multiply:
             Span(address, code.index(minimum(ceildiv(size, lines), _CACHE_LINE)))
             for address, size in zip(spans[::2], spans[1::2], strict=True)
         ]
+        taps = code.index(maximum(_LONGEST_SUM // maximum(given.steps, 1), 1))
         with code.loop(whole) as number:
-            _Pass(code, tile, given, height, number, paces).emit_whole()
+            _Pass(code, tile, given, height, number, paces, taps).emit_whole()
         for rest in range(1, height):
             with code.when(lift(given.rows - whole * height).equals(rest)):
-                _Pass(code, tile, given, rest, whole, paces).emit_rest()
+                _Pass(code, tile, given, rest, whole, paces, taps).emit_rest()
 
 
 @dataclass(frozen=True)
@@ -195,6 +206,7 @@ class _Pass:
     height: int
     number: Size  # of the whole tiles above it
     paces: Sequence[Span]
+    taps_at_once: Size  # whose terms go into one sum of floats
 
     def emit_whole(self) -> None:
         if self.tile.arithmetic.block:
@@ -233,10 +245,10 @@ class _Pass:
         return totals
 
     @contextlib.contextmanager
-    def _taps(self) -> Iterator[tuple[list[Size], Size, list[Span]]]:
+    def _taps(self, first_tap: Size, taps: Size) -> Iterator[tuple[list[Size], Size, list[Span]]]:
         """For each: the rows, its part of the panel, and the spans as far as they are fetched."""
         code, tile, given = self.code, self.tile, self.given
-        with code.loop(given.taps) as tap:
+        with code.loop(taps, first_tap) as tap:
             first = tap * given.table_stride + self.number * tile.height
             entries = Pointer(given.table, "int64") + first
             rows = [code.integer(entries[i] + given.skip_bytes) for i in range(self.height)]
@@ -250,24 +262,53 @@ class _Pass:
 
         Several streams from memory arrive faster than one that is prefetched.
         """
-        code, steps = self.code, self.given.steps
+        code, tile = self.code, self.tile
         lane, columns, places = self._places()
-        zeros = [const(0, self.tile.dtype)] * len(places)
-        others = [code.variables(zeros, lane) for _ in range(unrolled - 1 if is_chained else 0)]
-        chains = [self._start(lane, places), *others]
-        with self._taps() as (rows, panel, ahead):
-            runs = code.index(steps // unrolled)
-            with code.loop(runs) as run:
-                if not is_chained:
-                    self._prefetch(ahead, run * unrolled, panel + run * self.tile.line_bytes)
-                for i in range(unrolled):
-                    line = i * runs + run if is_chained else run * unrolled + i
-                    self._add_line(chains[i % len(chains)], rows, panel, columns, line)
-            if unrolled > 1:
-                with code.loop(steps - runs * unrolled, runs * unrolled) as line:
-                    self._add_line(chains[0], rows, panel, columns, line)
-        for place, *parts in zip(places, *chains, strict=True):
-            code.store(place, sum(parts[1:], parts[0]))
+        zeros, count = [const(0, tile.dtype)] * len(places), unrolled if is_chained else 1
+        with self._sections(count) as section:
+            chains = [code.variables(zeros, lane) for _ in range(count)]
+            with self._taps(section.first_tap, section.taps) as (rows, panel, ahead):
+                runs, first = code.index(section.steps // unrolled), section.first_step
+                with code.loop(runs) as run:
+                    if not is_chained:
+                        done = first + run * unrolled
+                        self._prefetch(ahead, done, panel + (first + run) * tile.line_bytes)
+                    for i in range(unrolled):
+                        line = i * runs + run if is_chained else run * unrolled + i
+                        self._add_line(chains[i % count], rows, panel, columns, first + line)
+                if unrolled > 1:
+                    with code.loop(
+                        section.steps - runs * unrolled, first + runs * unrolled
+                    ) as line:
+                        self._add_line(chains[0], rows, panel, columns, line)
+            totals = code.variables(
+                [sum(parts[1:], parts[0]) for parts in zip(*chains, strict=True)]
+            )
+            with code.when(
+                below(0, self.given.accumulate + section.first_tap + section.first_step)
+            ):
+                for place, total in zip(places, totals, strict=True):
+                    code.assign(total, total + place)
+            for place, total in zip(places, totals, strict=True):
+                code.store(place, total)
+
+    @contextlib.contextmanager
+    def _sections(self, chains: int) -> Iterator[_Section]:
+        """Loops over parts of the depth. A float sum starts anew in each, or it would drift."""
+        code, taps, steps = self.code, self.given.taps, self.given.steps
+        if self.tile.dtype != "float32":
+            yield _Section(0, taps, 0, steps)
+            return
+        longest = _LONGEST_SUM * chains
+        tap, step = code.variables([lift(0), lift(0)])
+        with code.repeat(tap < maximum(taps, 1)):
+            first_tap, first_step = code.integer(tap), code.integer(step)
+            length = code.index(minimum(steps - first_step, longest))
+            count = code.index(minimum(taps - first_tap, self.taps_at_once))
+            yield _Section(first_tap, count, first_step, length)
+            is_tap_done = code.variable(below(steps - 1, first_step + length))
+            code.assign(step, where(is_tap_done, 0, lift(first_step + length)))
+            code.assign(tap, where(is_tap_done, tap + self.taps_at_once, tap))
 
     def _in_blocks(self) -> None:
         """Each block is summed on its own, and then scaled into float32."""
@@ -281,7 +322,10 @@ class _Pass:
             with code.when(below(self.given.accumulate, 1)):
                 for place in places:
                     code.store(place, const(0, tile.dtype))
-        with self._taps() as (rows, panel, ahead), code.loop(self.given.steps) as step:
+        with (
+            self._taps(0, self.given.taps) as (rows, panel, ahead),
+            code.loop(self.given.steps) as step,
+        ):
             block = code.index(panel + step * tile.step_bytes)
             own = [code.index(row + step * tile.arithmetic.row_step_bytes) for row in rows]
             totals = self._sum_block(own, block, lane, columns, ahead, step)

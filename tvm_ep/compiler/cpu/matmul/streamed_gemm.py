@@ -32,6 +32,7 @@ _UNPACKED_ROWS = 3, 12  # or fewer read the matrix where it lies: as it is, and 
 _GROUP = 4  # of such rows, whose sums are in registers together
 _FEW_ROWS = 128  # with which the speed of memory matters more than that of the tile
 _SHALLOW, _DEEP = 64, 256  # the depth of a part, for few rows and for many
+_SECTION = 2048  # of the depth, which a few rows sum in one go
 _SPANS = 4  # lines of the matrix that are fetched during the product by each panel
 
 
@@ -94,8 +95,7 @@ class StreamedGemm(Gemm):
                 stored = code.integer(where(is_packed, lift(count // tile.width * tile.width), 0))
             if is_packed is not TRUE:
                 with code.when(~is_packed):
-                    self._point(code, table, run, 0)
-                    _multiply_few(code, rows, matrix)
+                    self._multiply_in_place(code, run, rows, matrix)
             with code.when(is_packed), code.loop(blocks) as block:
                 length = code.index(minimum(depth - block * steps, steps))
                 panels.pack(code, matrix.part(self.depth, block * steps, length))
@@ -113,6 +113,22 @@ class StreamedGemm(Gemm):
                 for j in code.vectors(count - stored, code.width_for(self.value, count)):
                     at = here | {self.row: run.first + i, self.column: first + stored + j}
                     finish(code, self, at, sums[i * pitch + j])
+
+    def _multiply_in_place(self, code: CodeWriter, run: Block, rows: Rows, matrix: Matrix) -> None:
+        """A long sum is taken in sections, or it would drift."""
+        depth, size = self.depth.extent, rows.count * rows.pitch
+        earlier = code.scratch("float32", max(_UNPACKED_ROWS) * rows.pitch)
+        with code.loop(maximum(ceildiv(depth, _SECTION), 1)) as section:
+            first, is_later = section * _SECTION, below(0, section)
+            with code.when(is_later):
+                code.copy(earlier[0], rows.sums[0], size)
+            self._point(code, rows.table, run, first)
+            _multiply_few(
+                code, rows, matrix.part(self.depth, first, minimum(depth - first, _SECTION))
+            )
+            with code.when(is_later):
+                for i in code.vectors(size):
+                    code.store(rows.sums[i], rows.sums[i] + earlier[i])
 
     def _point(self, code: CodeWriter, table: Pointer, run: Block, depth: Size) -> None:
         with code.loop(run.rows) as i:
