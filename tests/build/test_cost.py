@@ -44,7 +44,9 @@ def test_sizes_that_nest_too_deeply_end_a_partition():
     nodes = " ".join(f"v{i + 1} = Slice(v{i}, one, last)" for i in range(120))
     text = f"g (float[n] v0) => (y) {{ {nodes} y = Tanh(v120) }}"
     report = run_as_written(parse(text, one=[1], last=[-1]), {"v0": random(250)})
-    assert any("follow from others in over 250 steps" in node.reason for node in report.fallbacks)
+    assert any(
+        "follow from others in over 250 operations" in node.reason for node in report.fallbacks
+    )
     assert report.nodes[-1].provider == "tvm"
 
 

@@ -54,7 +54,7 @@ class Builder:
         return self._cache.get_or_make(key, claims.Claims, decide)
 
     def program(self, models: Sequence[onnx.ModelProto], settings: Settings) -> Program:
-        """One entry for each partition."""
+        """The program with an entry for each of those partitions."""
         return self._get("program", models, settings, example=None)[0]
 
     def variant(
@@ -74,7 +74,7 @@ class Builder:
         return self._get(f"variant {label}", [model], settings, example)
 
     def edge_variants(self, model: onnx.ModelProto, settings: Settings) -> list[Program]:
-        """For the everyday inputs that the partition's general code does not take."""
+        """Variants for the everyday inputs that the partition's general code does not take."""
         with _compiler_lock, forks_held_off():
             from tvm_ep.compiler.frontend.edge_cases import edge_cases
 
@@ -98,7 +98,7 @@ class Builder:
         return dataclasses.replace(settings, target=target, knobs=knobs)
 
     def _check_target(self) -> None:
-        """A bad one is an error before a long compile, and even if we then claim nothing."""
+        """Refuses a bad target before a long compile, and even if we then claim nothing."""
         if self._options.target:
             from tvm_ep.compiler.cpu.target import resolve_target
 

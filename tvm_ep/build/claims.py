@@ -26,7 +26,7 @@ _UNUSED = "nothing reads its result"
 
 @dataclass(frozen=True)
 class Claims:
-    """The cache keeps these, so that a warm start does not import the compiler."""
+    """The nodes that we take. The cache keeps this, so a warm start needs no compiler."""
 
     reasons: tuple[str, ...]  # for each node; empty if it is claimed
     groups: tuple[tuple[int, ...], ...]  # each partition's nodes
@@ -37,7 +37,7 @@ class Claims:
         return cls((reason,) * len(model.graph.node), (), b"")
 
     def as_tuned(self, graph: onnx.GraphProto, knobs: Mapping[str, Mapping[str, int]]) -> "Claims":
-        """Without the partitions that a tuning log leaves to ORT."""
+        """These claims without the partitions that a tuning log leaves to ORT."""
         reasons, groups = list(self.reasons), []
         for group in self.groups:
             if knobs.get(partition_key([graph.node[index] for index in group]), {}).get("on_ort"):
@@ -56,7 +56,7 @@ class Claims:
 
 
 def partition_key(nodes: Sequence[onnx.NodeProto]) -> str:
-    """In a tuning log."""
+    """The key under which a tuning log knows the partition of those nodes."""
     described = sorted((node.name, node.op_type, *node.input) for node in nodes)
     return f"partition nodes={len(nodes)} {digest(repr(described))[:16]}"
 
@@ -69,7 +69,10 @@ def decide(
     is_model: bool,
     greedy: bool,
 ) -> Claims:
-    """`greedy` claims all that can run, worth it or not. `is_model` is false for a subgraph."""
+    """Makes the claims for a graph. `is_model` is false for a subgraph.
+
+    `greedy` claims all that can run, whether that is worth it or not.
+    """
     from tvm_ep.build import worth
     from tvm_ep.compiler.frontend import phases
     from tvm_ep.compiler.frontend.analysis import analyse
@@ -114,7 +117,10 @@ def decide(
 
 
 def warn_about_exclusions(graph: onnx.GraphProto, exclude: Sequence[str]) -> None:
-    """An operator that this model happens to lack is no mistake: options may serve many models."""
+    """Warns of each word of `exclude_ops` that is neither an operator nor a node's name.
+
+    An operator that this model happens to lack is no mistake: options may serve many models.
+    """
     in_model = {word for node in all_nodes(graph.node) for word in (node.name, node.op_type)}
     for word in exclude:
         if word not in in_model and not onnx.defs.has(word):

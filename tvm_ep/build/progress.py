@@ -12,7 +12,7 @@ _QUIET_SECONDS = 2.0
 
 @contextlib.contextmanager
 def compile_progress() -> Iterator[Callable[[int, int], None] | None]:
-    """Gives the compiler's callback, which takes the steps done and their total."""
+    """Gives the compiler's callback, which takes the kernels done and their total."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield None
         return

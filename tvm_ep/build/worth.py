@@ -21,7 +21,7 @@ _NOTICEABLE = 10_000  # a few microseconds
 
 
 def in_orts_order(graph: GraphProto, reasons: Sequence[str]) -> set[str]:
-    """The images that its convolutions read and write."""
+    """The images that ORT's own convolutions read and write."""
     left = (node for node, reason in zip(graph.node, reasons, strict=True) if reason)
     convolutions = (node for node in left if node.op_type in _KEEP_THEIR_OWN_ORDER)
     return {name for node in convolutions for name in (*node.input[:1], *node.output)}
@@ -30,7 +30,10 @@ def in_orts_order(graph: GraphProto, reasons: Sequence[str]) -> set[str]:
 def is_expected_to_lose(
     analysis: Analysis, group: Iterable[int], crossing: Collection[str]
 ) -> bool:
-    """`crossing` are the partition's inputs and outputs that are `in_orts_order`."""
+    """Whether a partition costs ORT's convolutions more than it saves.
+
+    `crossing` are the partition's inputs and outputs that are `in_orts_order`.
+    """
     shapes = (analysis.describe(name).type.tensor_type.shape for name in crossing)
     elements = sum(math.prod(d.dim_value or TYPICAL_SIZE for d in shape.dim) for shape in shapes)
     gain = sum(_gain(analysis.verdicts[index]) for index in group) if crossing else 0

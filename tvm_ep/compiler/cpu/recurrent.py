@@ -45,7 +45,7 @@ class TimeLoop(Recurrence, TiledKernel):
         matrices = [stage.weights.element.args[0] for stage in self.stages]
         units, columns = matrices[0].shape[-2:]
         factors: tuple[Row, ...] = ()
-        if codes := self.stages[0].codes:
+        if codes := self.stages[0].levels:
             way = _for_codes(target, codes)
             lines = [blocks_as_lines(codes, way)]
         else:
@@ -59,7 +59,7 @@ class TimeLoop(Recurrence, TiledKernel):
         tile = Tile.choose(target, way, columns, knobs.get("vectors"))
         stages = tuple(
             dataclasses.replace(
-                stage, weights=Row(tile.pack(each)[self.direction, 0, 0, 0]), codes=None
+                stage, weights=Row(tile.pack(each)[self.direction, 0, 0, 0]), levels=None
             )
             for stage, each in zip(self.stages, lines, strict=True)
         )
@@ -93,7 +93,7 @@ class TimeLoop(Recurrence, TiledKernel):
 
 def _for_codes(target: Target, weights: Quantised) -> Arithmetic:
     """A whole state is one block, whose codes less their zero point need 9 bits."""
-    block, zero = -(-weights.codes.static_shape[-2] // 16) * 16, known_value(weights.zero)
+    block, zero = -(-weights.levels.static_shape[-2] // 16) * 16, known_value(weights.zero)
     dot = dots.for_integers(target, range(-255, 256), range(256))
     return Arithmetic(dot, "uint8", block, None if zero is None else int(zero), row_values="uint8")
 

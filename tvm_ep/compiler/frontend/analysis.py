@@ -104,11 +104,15 @@ class Analysis:
         return Verdict(reason)
 
     def _check_types(self, node: onnx.NodeProto) -> None:
-        """ORT allocates each output by the type that it has inferred."""
+        """Declines a node whose results have other types than ORT will allocate them with."""
         for name in filter(None, node.output):
             tensor, kind = self._scope[name], self._declared.get(name)
-            code = kind.tensor_type.elem_type if kind else 0
-            if code and isinstance(tensor, Tensor) and signature.dtype_of(code) != tensor.dtype:
+            declared = kind.tensor_type.elem_type if kind else 0
+            if (
+                declared
+                and isinstance(tensor, Tensor)
+                and signature.dtype_of(declared) != tensor.dtype
+            ):
                 raise UnsupportedError(
                     f"'{name}' would be {tensor.dtype}, and is declared otherwise"
                 )
@@ -125,7 +129,7 @@ def _with_rank(kind: onnx.TypeProto, rank: int | None) -> onnx.TypeProto:
 
 
 def analyse(model: onnx.ModelProto, exclude: Collection[str] = ()) -> Analysis:
-    """`exclude` holds operator types and node names.
+    """Judges each node, except the operator types and node names in `exclude`.
 
     Inputs that declare no rank, as a loop body's often do, get the one that fits the most nodes.
     So does a declined node's result, if the nodes after it do not fit the first guess.

@@ -29,7 +29,7 @@ _Values = Mapping[Symbol, int]
 
 
 def edge_cases(model: onnx.ModelProto, settings: Settings) -> list[_Example]:
-    """Each one needs a variant that neither the general code nor those before it provide."""
+    """Inputs that each need a variant which neither the general code nor an earlier one gives."""
     graphs, examples = [lower_partition(model, None, settings)], []
     missed = (
         example
@@ -46,7 +46,7 @@ def edge_cases(model: onnx.ModelProto, settings: Settings) -> list[_Example]:
 
 
 def _candidates(graph: Graph) -> Iterator[_Example]:
-    """With the fewest unusual sizes first, as those give the most general variants."""
+    """Inputs with sizes of 1 or 0. Those with the fewest come first, as the most general."""
     symbols = list(dict.fromkeys(s for t in graph.inputs for s in _symbols(_declared(t))))
     assumed = _symbols(tuple(g.size for g in graph.sizes.guards.values() if not g.complaint))
     countable = _symbols(tuple(size for tensor in graph.inputs for size in _counts(tensor)))
@@ -103,7 +103,7 @@ def _declared(tensor: Tensor) -> tuple[Size, ...]:
 
 
 def _counts(tensor: Tensor) -> tuple[Size, ...]:
-    """Its sizes, less an image's: one pixel is not worth compiling a whole network again."""
+    """The sizes worth varying. An image's are not: one pixel is not worth a compile."""
     is_image = tensor.rank >= 4 and not isinstance(tensor.shape[-1], int)
     return tensor.shape[:2] if is_image else _declared(tensor)
 

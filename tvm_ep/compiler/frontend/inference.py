@@ -5,10 +5,11 @@ ranks and sizes of a partition's inputs are guarded.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import onnx
 
+from tvm_ep.compiler.frontend.nesting import operands
 from tvm_ep.compiler.frontend.result_shapes import Dims, result_shapes
 from tvm_ep.compiler.frontend.signature import has_rank, known_integers
 
@@ -27,8 +28,8 @@ def infer_results(
     `describe` gives what is known or declared of any value.
     """
     inferred = _by_onnx(node, describe, opsets)
-    operands = [describe(name).type for name in node.input]
-    ruled = result_shapes(node, list(map(_dims, operands)))
+    given = [describe(name).type for name in node.input]
+    ruled = result_shapes(node, list(map(_dims, given)))
     results, guessed = {}, set()
     for number, name in enumerate(node.output):
         if not name:
@@ -39,7 +40,7 @@ def infer_results(
         if number < len(ruled) and not (has_rank(kind) and node.domain == ""):
             _impose(kind, ruled[number])
         elif not has_rank(kind):
-            _borrow_rank(kind, _look_alikes(node, number, operands))
+            _borrow_rank(kind, _look_alikes(node, number, given))
             guessed.add(name)
     return results, guessed
 
@@ -52,7 +53,7 @@ def _dims(kind: onnx.TypeProto) -> Dims | None:
 
 
 def _impose(kind: onnx.TypeProto, dims: Dims) -> None:
-    """What was inferred stays, if it has the right rank."""
+    """Gives a type those dimensions. What was inferred stays, if it has the right rank."""
     if not has_rank(kind) or len(kind.tensor_type.shape.dim) != len(dims):
         kind.CopyFrom(onnx.helper.make_tensor_type_proto(kind.tensor_type.elem_type, dims))
     for dim, size in zip(kind.tensor_type.shape.dim, dims, strict=True):
@@ -68,7 +69,7 @@ def _by_onnx(
     model = onnx.ModelProto(ir_version=onnx.IR_VERSION, opset_import=opsets)
     graph = model.graph
     graph.node.append(node)
-    graph.input.extend(map(describe, dict.fromkeys(_outer_names(node))))
+    graph.input.extend(map(describe, dict.fromkeys(operands(node))))
     for info in graph.input:
         if (values := known_integers(info)) is not None:  # such as axes
             graph.initializer.append(onnx.numpy_helper.from_array(values, info.name))
@@ -83,17 +84,8 @@ def _by_onnx(
     return {info.name: info.type for info in graph.value_info if info.type.WhichOneof("value")}
 
 
-def _outer_names(node: onnx.NodeProto) -> Iterator[str]:
-    yield from filter(None, node.input)
-    for body in (each.g for each in node.attribute if each.HasField("g")):
-        local = {value.name for value in (*body.input, *body.initializer)}
-        local.update(name for inner in body.node for name in inner.output)
-        read = (name for inner in body.node for name in _outer_names(inner))
-        yield from (name for name in read if name not in local)
-
-
 def _merged(inferred: onnx.TypeProto | None, declared: onnx.TypeProto) -> onnx.TypeProto:
-    """What is declared fills the gaps in what is inferred."""
+    """The inferred type, with its gaps filled from the declared one."""
     if inferred is None or (has_rank(declared) and not has_rank(inferred)):
         inferred = declared
     kind = onnx.TypeProto()
@@ -109,15 +101,15 @@ def _merged(inferred: onnx.TypeProto | None, declared: onnx.TypeProto) -> onnx.T
 
 
 def _look_alikes(
-    node: onnx.NodeProto, number: int, operands: Sequence[onnx.TypeProto]
+    node: onnx.NodeProto, number: int, given: Sequence[onnx.TypeProto]
 ) -> Sequence[onnx.TypeProto]:
     """The types whose rank that output is most likely to share."""
     if node.op_type == "Loop":
-        carried = operands[2:]
+        carried = given[2:]
         return carried[number : number + 1] or list(map(_stacked, filter(has_rank, carried)))
     if node.op_type == "If":
         return [branch.g.output[number].type for branch in node.attribute]
-    return operands[:1]
+    return given[:1]
 
 
 def _stacked(kind: onnx.TypeProto) -> onnx.TypeProto:

@@ -27,7 +27,7 @@ Scope = MutableMapping[str, "Tensor | UnsupportedError"]
 
 
 _DEEPEST_SIZE = 250  # real models reach 10; far deeper ones would overflow Python's stack
-_LONGEST_RECIPE = 64  # steps, with repeats: a chain of Add(w, w) doubles them at each node
+_LONGEST_RECIPE = 64  # operations, with repeats: a chain of Add(w, w) doubles them at each node
 
 
 def label(node: onnx.NodeProto) -> str:
@@ -56,7 +56,7 @@ class Lowering:
                 scope[initializer.name] = reason
 
     def lower(self, node: onnx.NodeProto, scope: Scope) -> None:
-        """Adds its outputs to the scope."""
+        """Adds a node's steps to the graph, and its outputs to the scope."""
         if node.op_type in self.exclude or (node.name and node.name in self.exclude):
             raise UnsupportedError("excluded by exclude_ops")
         operator = operator_for(node)
@@ -76,7 +76,9 @@ class Lowering:
     def _settle(self, tensor: Tensor, name: str) -> Tensor:
         values = () if tensor.content is None else tensor.content.flat
         if any(isinstance(n, Sym) and n.depth > _DEEPEST_SIZE for n in (*tensor.shape, *values)):
-            raise UnsupportedError(f"its sizes follow from others in over {_DEEPEST_SIZE} steps")
+            raise UnsupportedError(
+                f"its sizes follow from others in over {_DEEPEST_SIZE} operations"
+            )
         if tensor.recipe and not tensor.is_weight and _is_long(tensor.recipe):
             tensor.recipe = None  # so it is computed in each run
         if tensor.content is None and signature.may_hold_sizes(tensor):
@@ -100,7 +102,7 @@ class Lowering:
         return value.decode() if isinstance(value, bytes) else value
 
     def is_planned(self, size: Size) -> bool:
-        """Whether it is known before any kernel has run."""
+        """Whether a size is known before any kernel has run."""
         return not any(term in self.origins for term in walk(size))
 
     def _lower_body(
@@ -123,10 +125,10 @@ class Lowering:
 
 
 def _is_long(recipe: Recipe) -> bool:
-    steps = [recipe]
-    for step in steps:
-        steps += step.operands
-        if len(steps) > _LONGEST_RECIPE:
+    operations = [recipe]
+    for operation in operations:
+        operations += operation.operands
+        if len(operations) > _LONGEST_RECIPE:
             return True
     return False
 
@@ -145,7 +147,7 @@ def _constant(initializer: onnx.TensorProto) -> Tensor:
         return constant(np.zeros(shape, dtype))
     if any(name.endswith("_data") for name in fields):
         return constant(onnx.numpy_helper.to_array(initializer))
-    if dtype in signature.NARROW:
+    if dtype in signature.SUB_BYTE:
         return weight(from_packed(initializer.name, shape, dtype))
     return weight(Recipe("source", shape, dtype, argument=(initializer.name,)))
 
@@ -158,7 +160,10 @@ def true_inputs(body: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
 def lower_partition(
     model: onnx.ModelProto, example: Mapping[str, Array] | None, settings: Settings
 ) -> Graph:
-    """Lowers twice if the first time shows that sizes are equal, so that they become one symbol."""
+    """A partition's graph of steps, fitted to the example inputs if there are any.
+
+    It is lowered twice if the first time shows that sizes are equal, so they become one symbol.
+    """
     reader = signature.Reader(example)
 
     def attempt(known: Mapping[Symbol, Size]) -> Graph:

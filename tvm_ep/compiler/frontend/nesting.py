@@ -21,7 +21,7 @@ def operands(node: NodeProto) -> Iterator[str]:
     """The names that a node reads from the graph it is in, through its subgraphs too."""
     yield from filter(None, node.input)
     for graph in subgraphs(node):
-        local = {value.name for value in graph.input}
+        local = {value.name for value in (*graph.input, *graph.initializer)}
         local.update(name for inner in graph.node for name in inner.output)
         read = [name for inner in graph.node for name in operands(inner)]
         read += (value.name for value in graph.output)

@@ -10,8 +10,8 @@ def from_packed(name: str, shape: tuple[int, ...], dtype: str) -> Recipe:
     bits, count = DTYPES[dtype].bits, math.prod(shape)
     size = -(-count * bits // 8)
     packed = Recipe("source", (size,), "uint8", argument=(name,))
-    codes = Recipe("unpack", (size * 8 // bits,), "uint8", (packed,), (bits,))
-    return Recipe("reshape", shape, dtype, (Recipe("slice", (count,), "uint8", (codes,), (0,)),))
+    levels = Recipe("unpack", (size * 8 // bits,), "uint8", (packed,), (bits,))
+    return Recipe("reshape", shape, dtype, (Recipe("slice", (count,), "uint8", (levels,), (0,)),))
 
 
 def packed_source(recipe: Recipe) -> Recipe | None:

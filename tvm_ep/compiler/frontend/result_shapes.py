@@ -34,7 +34,7 @@ def _one_more(node: onnx.NodeProto, shapes: Sequence[Any]) -> Sequence[Dims]:
 
 
 def _reduce(node: onnx.NodeProto, shapes: Sequence[Any]) -> Sequence[Dims]:
-    """With axes that are an input."""
+    """The rule for a reduction whose axes are an input."""
     return [_free(len(shapes[0]) - (0 if _attribute(node, "keepdims", 1) else shapes[1][0]))]
 
 
@@ -110,7 +110,7 @@ _RULES = (
 
 
 def result_shapes(node: onnx.NodeProto, shapes: Sequence[Dims | None]) -> Sequence[Dims]:
-    """Empty if there is no rule, or if it needs a rank or a size that is not known."""
+    """A node's output shapes, or none if it has no rule or the rule needs what is not known."""
     rule = _RULES.get((node.domain, node.op_type))
     try:
         return rule(node, shapes) if rule else ()

@@ -21,7 +21,7 @@ FLOATS = ("float32", "float64", "float16")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 NUMBERS = FLOATS + INTEGERS
 ANY = (*NUMBERS, "bool")
-NARROW = ("int4", "uint4", "int2", "uint2")
+SUB_BYTE = ("int4", "uint4", "int2", "uint2")
 """The types that only weights may have, and that kernels read packed."""
 
 _DTYPES: dict[int, str] = {
@@ -32,17 +32,17 @@ _VALUES = "values: "
 _SIGNED, _UNSIGNED = "signed", "size"
 
 
-def dtype_of(code: int) -> str:
-    if code not in _DTYPES:
+def dtype_of(number: int) -> str:
+    if number not in _DTYPES:
         raise UnsupportedError(
-            f"the type {onnx.TensorProto.DataType.Name(code).lower()} is not supported"
+            f"the type {onnx.TensorProto.DataType.Name(number).lower()} is not supported"
         )
-    return _DTYPES[code]
+    return _DTYPES[number]
 
 
-def dtype_of_weight(code: int) -> str:
-    name = onnx.TensorProto.DataType.Name(code).lower()
-    return name if name in NARROW else dtype_of(code)
+def dtype_of_weight(number: int) -> str:
+    name = onnx.TensorProto.DataType.Name(number).lower()
+    return name if name in SUB_BYTE else dtype_of(number)
 
 
 def has_rank(kind: onnx.TypeProto) -> bool:
@@ -133,7 +133,10 @@ class Reader:
 
 
 def _corrected(dims: list[int | str], given: Array) -> list[int | str]:
-    """Declared dimensions may have been a guess. A list of sizes must stay one, of known length."""
+    """The declared dimensions, which may have been a guess, made to fit an actual input.
+
+    A list of sizes must stay one, of known length.
+    """
     is_static = all(isinstance(dim, int) and dim >= 0 for dim in dims)
     if is_static and given.dtype.name in SIZE_TYPES and given.size <= _MOST_VALUES:
         return list(given.shape)
@@ -156,8 +159,8 @@ class Writer:
         return self._names[size]
 
     def write(self, name: str, tensor: Tensor) -> onnx.ValueInfoProto:
-        code = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
-        info = onnx.helper.make_tensor_value_info(name, code, list(map(self._hint, tensor.shape)))
+        number = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
+        info = onnx.helper.make_tensor_value_info(name, number, list(map(self._hint, tensor.shape)))
         is_scales = tensor.dtype in FLOATS and tensor.rank <= 1 and _is_small(tensor)
         if tensor.content is not None and (may_hold_sizes(tensor) or is_scales):
             info.doc_string = _VALUES + json.dumps(list(map(self._hint, tensor.content.flat)))

@@ -31,7 +31,7 @@ class Expr(Term):
     load(tensor, *indices)           read(memory, offset), which a load becomes once laid out
     reduce(kind, body, *axes)        guarded(condition, value, otherwise), which is lazy
     accumulator(name), which a kernel fills     register(handle), made during code generation
-    code(real, zero), which `nearest_code` makes     opaque(x), which is x, hidden from LLVM
+    level(real, zero), which `nearest_level` makes     opaque(x), which is x, hidden from LLVM
     intrinsic(name, signature, *words), one of LLVM's, on the narrow elements of 32-bit lanes
     """
 
@@ -54,8 +54,8 @@ class Expr(Term):
         return node(self.op, self.dtype, *args)
 
     def astype(self, dtype: str) -> Expr:
-        if self.op == "code" and dtype == "float32":  # with no detour through the narrow format
-            return _shifted_code(*self.args) - (ROUNDER - self.args[1].astype(dtype))
+        if self.op == "level" and dtype == "float32":  # with no detour through the narrow format
+            return _shifted_level(*self.args) - (ROUNDER - self.args[1].astype(dtype))
         return self if dtype == self.dtype else node("cast", dtype, self)
 
     def reinterpret(self, dtype: str) -> Expr:
@@ -233,21 +233,21 @@ def fma(a: Value, b: Value, c: Value) -> Expr:
     return apply("fma", a, b, c)
 
 
-def nearest_code(real: Expr, zero: Expr) -> Expr:
-    """Rounds a float32, adds the zero point and saturates. NaN gives the lowest code, as in ORT."""
-    return node("code", zero.dtype, real, zero)
+def nearest_level(real: Expr, zero: Expr) -> Expr:
+    """Rounds a float32, adds the zero point and saturates. NaN is the lowest level, as in ORT."""
+    return node("level", zero.dtype, real, zero)
 
 
-def _shifted_code(real: Expr, zero: Expr) -> Expr:
+def _shifted_level(real: Expr, zero: Expr) -> Expr:
     values = DTYPES[zero.dtype].values
     low, high = (limit - zero.astype("float32") for limit in (values[0], values[-1]))
     real = where(real > low, real, low)
     return where(real < high, real, high) + ROUNDER
 
 
-def spelt_out_code(real: Expr, zero: Expr) -> Expr:
-    """What `nearest_code` stands for."""
-    return _shifted_code(real, zero).reinterpret("int32").astype(zero.dtype) + zero
+def spelt_out_level(real: Expr, zero: Expr) -> Expr:
+    """What `nearest_level` stands for."""
+    return _shifted_level(real, zero).reinterpret("int32").astype(zero.dtype) + zero
 
 
 def reductions(value: Any) -> list[Expr]:

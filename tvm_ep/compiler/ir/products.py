@@ -12,7 +12,7 @@ from tvm_ep.compiler.ir.windows import Window
 
 @dataclass(frozen=True)
 class Exact:
-    """Makes a product one of 8-bit codes less their zero points, which gives int32.
+    """Makes a product one of 8-bit levels less their zero points, which gives int32.
 
     In a `MatMul` all three broadcast against the result. In a `Convolution` the bias does; the
     image has one zero point, and the weights one for each filter, or one in all.

@@ -25,30 +25,30 @@ from tvm_ep.compiler.ir.tensors import (
 
 @dataclass(frozen=True)
 class Quantised:
-    """(codes - zero) * scale.
+    """(levels - zero) * scale.
 
-    The scale and the zero point have the codes' rank, and broadcast against them, except that
-    along `block_axis` they have one value for each `block` codes.
+    The scale and the zero point have the levels' rank, and broadcast against them, except that
+    along `block_axis` they have one value for each `block` levels.
     """
 
-    codes: Tensor
+    levels: Tensor
     scale: Tensor  # float32
     zero: Tensor
     block: int = 0
     block_axis: int = 0
-    narrow_bits: int = 0  # if the codes, which are then uint8, need fewer than 8
-    levels: tuple[float, ...] = ()  # if given, a code stands for one of these
+    narrow_bits: int = 0  # if the levels, which are then uint8, need fewer than 8
+    table: tuple[float, ...] = ()  # if given, a level stands for the number at its place here
     rounds_rows: bool = False  # a product by it first rounds each block of the rows to 8 bits
 
     @staticmethod
-    def of(codes: Tensor, scale: Tensor, zero: Tensor, **more: object) -> "Quantised":
+    def of(levels: Tensor, scale: Tensor, zero: Tensor, **more: object) -> "Quantised":
         """With a scale and a zero point that may lack leading axes."""
-        scale, zero = (reshape(x, (*[1] * (codes.rank - x.rank), *x.shape)) for x in (scale, zero))
-        return Quantised(codes, cast(scale, "float32"), zero, **more)  # type: ignore[arg-type]
+        scale, zero = (reshape(x, (*[1] * (levels.rank - x.rank), *x.shape)) for x in (scale, zero))
+        return Quantised(levels, cast(scale, "float32"), zero, **more)  # type: ignore[arg-type]
 
     @property
     def bits(self) -> int:
-        return self.narrow_bits or DTYPES[self.codes.dtype].bits
+        return self.narrow_bits or DTYPES[self.levels.dtype].bits
 
     def is_even_along(self, *axes: int) -> bool:
         """Whether the scale and the zero point stay the same along those axes."""
@@ -56,18 +56,18 @@ class Quantised:
 
     @property
     def is_per_tensor(self) -> bool:
-        return self.is_even_along(*range(self.codes.rank))
+        return self.is_even_along(*range(self.levels.rank))
 
     def unsigned(self) -> "Quantised":
-        """The same weights with codes of uint8."""
-        if self.codes.dtype == "uint8":
+        """The same weights with levels of uint8."""
+        if self.levels.dtype == "uint8":
             return self
-        codes = arithmetic("add", cast(self.codes, "uint8"), filled(128, "uint8"))
+        levels = arithmetic("add", cast(self.levels, "uint8"), filled(128, "uint8"))
         if (value := known_value(self.zero)) is not None:
-            zero = reshape(filled(value + 128, "float32"), [1] * codes.rank)
+            zero = reshape(filled(value + 128, "float32"), [1] * levels.rank)
         else:
             zero = precomputed(lambda each: each.astype("float32") + 128, self.zero)
-        return dataclasses.replace(self, codes=codes, zero=zero)
+        return dataclasses.replace(self, levels=levels, zero=zero)
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Quantise(TensorOperation):
 class BlockedMatMul(TensorOperation):
     """A stack of float32 matrices by a matrix of weights, which stay small in memory.
 
-    Their codes are unsigned, and any blocks run along the depth.
+    Their levels are unsigned, and any blocks run along the depth.
     """
 
     left: Tensor
@@ -91,24 +91,24 @@ class BlockedMatMul(TensorOperation):
 
 
 def quantise(real: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-    codes = Tensor(real.shape, zero.dtype)
-    current().add(Quantise(*Quantise.into(codes), real, scale, zero))
-    return codes
+    levels = Tensor(real.shape, zero.dtype)
+    current().add(Quantise(*Quantise.into(levels), real, scale, zero))
+    return levels
 
 
 def dequantise(quantised: Quantised) -> Tensor:
     """As float32. The quantisation pass spares most readers from reading it so."""
-    codes = quantised.codes
+    levels = quantised.levels
     scale, zero = (
-        by_element(x, codes.shape, quantised.block_axis, quantised.block)
+        by_element(x, levels.shape, quantised.block_axis, quantised.block)
         for x in (quantised.scale, cast(quantised.zero, "float32"))
     )
-    if quantised.levels:
-        table = constant(np.array(quantised.levels, "float32"))
-        values = compute(codes.shape, lambda *index: table[as_index(codes[index])])
-        values = derived(values, "take", table, codes)
+    if quantised.table:
+        table = constant(np.array(quantised.table, "float32"))
+        values = compute(levels.shape, lambda *index: table[as_index(levels[index])])
+        values = derived(values, "take", table, levels)
     else:
-        values = cast(codes, "float32")
+        values = cast(levels, "float32")
         values = values if known_value(quantised.zero) == 0 else arithmetic("sub", values, zero)
     real = arithmetic("mul", values, scale)
     real.derivation = Derivation("dequantise", (), (quantised,))

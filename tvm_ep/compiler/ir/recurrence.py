@@ -27,7 +27,7 @@ class Stage:
     weights: Row  # the start of a direction's [unit, gate and unit] matrix, then of its panels
     updates: tuple[tuple[int, Expr], ...]
     # The same weights as uint8, if they are quantised. Then each state is too, before the product.
-    codes: Quantised | None = None
+    levels: Quantised | None = None
 
 
 @dataclass(frozen=True)

@@ -169,7 +169,7 @@ def cast(x: Tensor, dtype: str) -> Tensor:
     return derived(pointwise(lambda element: element.astype(dtype), x), "cast", x)
 
 
-def as_half(x: Tensor) -> Tensor:
+def as_float16(x: Tensor) -> Tensor:
     """An operator's result as float16. The next operator reads it unrounded, as in ORT."""
     half = cast(x, "float16")
     half.unrounded = x

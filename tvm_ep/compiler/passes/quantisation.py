@@ -1,14 +1,14 @@
 """Moves the scales of quantised tensors outside the products, pools and sums that read them.
 
 Lowering leaves float32 steps between `dequantise` and `Quantise`, whatever the operators were. This
-pass makes them steps on the codes, which round as ORT's own kernels do.
+pass makes them steps on the levels, which round as ORT's own kernels do.
 """
 
 import dataclasses
 from collections.abc import Callable, Mapping
 
 from tvm_ep.compiler.ir.dtypes import DTYPES
-from tvm_ep.compiler.ir.expr import Expr, const, fma, nearest_code, where
+from tvm_ep.compiler.ir.expr import Expr, const, fma, nearest_level, where
 from tvm_ep.compiler.ir.graph import Graph, Tensor, TensorOperation, current
 from tvm_ep.compiler.ir.products import Convolution, Exact, MatMul
 from tvm_ep.compiler.ir.quantised import (
@@ -31,7 +31,7 @@ _SHORTEST_BLOCK = 16  # of which any other must be a multiple, so that it fills 
 
 @dataclasses.dataclass(frozen=True)
 class _IntegerProduct:
-    """A float32 product that is an exact one of codes, times `scale`."""
+    """A float32 product that is an exact one of levels, times `scale`."""
 
     operation: MatMul | Convolution
     scale: Tensor
@@ -69,7 +69,7 @@ def move_scales(graph: Graph) -> None:
 
 
 def quantised_form(x: Tensor) -> Quantised | None:
-    """What it is in codes, if it only rearranges or selects from a dequantised tensor."""
+    """What it is in levels, if it only rearranges or selects from a dequantised tensor."""
     derivation = x.derivation
     if derivation is None or derivation.step not in (
         "dequantise",
@@ -83,29 +83,29 @@ def quantised_form(x: Tensor) -> Quantised | None:
         return found
     if (source := quantised_form(derivation.operands[0])) is None:
         return None
-    parts = source.codes, source.scale, source.zero
+    parts = source.levels, source.scale, source.zero
     if derivation.step == "transpose":
-        codes, scale, zero = (transpose(part, derivation.argument) for part in parts)
+        levels, scale, zero = (transpose(part, derivation.argument) for part in parts)
         axis = derivation.argument.index(source.block_axis)
         return dataclasses.replace(
-            source, codes=codes, scale=scale, zero=zero, block_axis=axis, rounds_rows=False
+            source, levels=levels, scale=scale, zero=zero, block_axis=axis, rounds_rows=False
         )
     if (
         derivation.step == "reshape"
-        and source.codes.rank == 1
-        and x.shape[:1] == source.codes.shape
+        and source.levels.rank == 1
+        and x.shape[:1] == source.levels.shape
     ):
-        codes, scale, zero = (reshape(part, (part.size, *x.shape[1:])) for part in parts)
-        return dataclasses.replace(source, codes=codes, scale=scale, zero=zero)  # as a bias is
-    if not source.is_per_tensor or source.levels:
+        levels, scale, zero = (reshape(part, (part.size, *x.shape[1:])) for part in parts)
+        return dataclasses.replace(source, levels=levels, scale=scale, zero=zero)  # as a bias is
+    if not source.is_per_tensor or source.table:
         return None
     if derivation.step == "select" and not (known_value(source.scale) or 0) > 0:
         return None
-    move: Callable[[Tensor], Tensor] = lambda codes: reshape(codes, x.shape)  # noqa: E731
+    move: Callable[[Tensor], Tensor] = lambda levels: reshape(levels, x.shape)  # noqa: E731
     move = derivation.argument[0] if derivation.step == "select" else move
-    codes = current().once((x, "codes"), lambda: move(source.codes))
+    levels = current().once((x, "levels"), lambda: move(source.levels))
     scale, zero = (reshape(part, [1] * x.rank) for part in parts[1:])
-    return Quantised(codes, scale, zero, narrow_bits=source.narrow_bits)
+    return Quantised(levels, scale, zero, narrow_bits=source.narrow_bits)
 
 
 def _operands(operation: MatMul | Convolution) -> tuple[Quantised | None, Quantised | None]:
@@ -115,7 +115,7 @@ def _operands(operation: MatMul | Convolution) -> tuple[Quantised | None, Quanti
 
 
 def _is_bytes(x: Quantised) -> bool:
-    return x.codes.dtype in ("uint8", "int8") and x.zero.dtype == x.codes.dtype and not x.levels
+    return x.levels.dtype in ("uint8", "int8") and x.zero.dtype == x.levels.dtype and not x.table
 
 
 def _as_integers(operation: MatMul | Convolution) -> _IntegerProduct | None:
@@ -127,12 +127,12 @@ def _as_integers(operation: MatMul | Convolution) -> _IntegerProduct | None:
         if not (a.is_even_along(-1) and b.is_even_along(-2)):
             return None
         exact = dataclasses.replace(
-            operation, left=a.codes, right=b.codes, exact=Exact(a.zero, b.zero)
+            operation, left=a.levels, right=b.levels, exact=Exact(a.zero, b.zero)
         )
         return _IntegerProduct(exact, _times(a.scale, b.scale))
-    if not (a.is_per_tensor and b.is_even_along(*range(1, b.codes.rank))):
+    if not (a.is_per_tensor and b.is_even_along(*range(1, b.levels.rank))):
         return None
-    changes = {"image": a.codes, "weights": b.codes, "exact": Exact(a.zero, b.zero)}
+    changes = {"image": a.levels, "weights": b.levels, "exact": Exact(a.zero, b.zero)}
     by_filter = reshape(b.scale, b.scale.shape[:-1])
     return _IntegerProduct(dataclasses.replace(operation, **changes), _times(a.scale, by_filter))  # type: ignore[arg-type]
 
@@ -144,8 +144,8 @@ def _times(a: Tensor, b: Tensor) -> Tensor:
 def _as_blocked(operation: MatMul | Convolution) -> BlockedMatMul | None:
     if not isinstance(operation, MatMul) or not (weights := quantised_form(operation.right)):
         return None
-    is_constant = all(x.recipe for x in (weights.codes, weights.scale, weights.zero))
-    if not is_constant or weights.codes.rank != 2 or weights.bits > 8 or weights.codes.size == 0:
+    is_constant = all(x.recipe for x in (weights.levels, weights.scale, weights.zero))
+    if not is_constant or weights.levels.rank != 2 or weights.bits > 8 or weights.levels.size == 0:
         return None
     has_blocks = weights.block and weights.block_axis == 0
     if weights.block % _SHORTEST_BLOCK or not (
@@ -162,7 +162,7 @@ def _why_in_floats(operation: MatMul | Convolution) -> str:
     if not a:
         return "only its second operand is quantised, in a form that is expanded beforehand"
     if not (_is_bytes(a) and _is_bytes(b)):
-        return "its codes are not of 8 bits"
+        return "its levels are not of 8 bits"
     return "its scales change along the axis that it sums over"
 
 
@@ -173,8 +173,8 @@ def _quantised(
 ) -> Tensor:
     """`nodes` are those that made each tensor, which the new steps may stand in for."""
     real, scale, zero = operation.real, operation.scale, operation.zero
-    if (same := quantised_form(real)) and _keeps_codes(same, scale, zero):
-        return copy(same.codes)
+    if (same := quantised_form(real)) and _keeps_levels(same, scale, zero):
+        return copy(same.levels)
     derivation = real.derivation
     terms = derivation.operands if derivation and derivation.step == "add" else (real,)
     forms = list(map(quantised_form, terms))
@@ -185,19 +185,19 @@ def _quantised(
     are_bytes = [form for form in forms if form and _is_bytes(form) and form.is_per_tensor]
     if len(are_bytes) == 2 and DTYPES[zero.dtype].bits == 8 and scale.size == zero.size == 1:
         graph.nodes = (*nodes[real], *graph.nodes)
-        return _sum_of_codes(*are_bytes, scale=scale, zero=zero)
-    return pointwise(lambda x, s, z: nearest_code(x / s, z), real, scale, zero)
+        return _sum_of_levels(*are_bytes, scale=scale, zero=zero)
+    return pointwise(lambda x, s, z: nearest_level(x / s, z), real, scale, zero)
 
 
-def _keeps_codes(source: Quantised, scale: Tensor, zero: Tensor) -> bool:
+def _keeps_levels(source: Quantised, scale: Tensor, zero: Tensor) -> bool:
     step = known_value(scale)
     is_alike = (known_value(source.scale), known_value(source.zero)) == (step, known_value(zero))
     is_known = step is not None and 1e-30 < step < 1e30 and known_value(zero) is not None
-    return is_known and is_alike and source.codes.dtype == zero.dtype and not source.levels
+    return is_known and is_alike and source.levels.dtype == zero.dtype and not source.table
 
 
 def _is_bias(x: Quantised | None) -> bool:
-    return x is not None and x.codes.dtype == "int32" and not x.block
+    return x is not None and x.levels.dtype == "int32" and not x.block
 
 
 def _requantised(
@@ -208,10 +208,10 @@ def _requantised(
     if bias is None:
         total = product.total()
         return pointwise(
-            lambda y, f, z: nearest_code(y.astype("float32") * f, z), total, factor, zero
+            lambda y, f, z: nearest_level(y.astype("float32") * f, z), total, factor, zero
         )
     parts = (
-        precomputed(Expr.__sub__, bias.codes, cast(bias.zero, "int32")),
+        precomputed(Expr.__sub__, bias.levels, cast(bias.zero, "int32")),
         bias.scale,
         product.scale,
     )
@@ -221,13 +221,13 @@ def _requantised(
         *(*parts, scale),
     )
     return pointwise(
-        lambda y, f, r, z: nearest_code(fma(y.astype("float32"), f, r), z),
+        lambda y, f, r, z: nearest_level(fma(y.astype("float32"), f, r), z),
         *(product.total(whole), factor, rest, zero),
     )
 
 
-def _sum_of_codes(*terms: Quantised, scale: Tensor, zero: Tensor) -> Tensor:
-    """The zero points come together in one term, and ties round to an even code."""
+def _sum_of_levels(*terms: Quantised, scale: Tensor, zero: Tensor) -> Tensor:
+    """The zero points come together in one term, and ties round to an even level."""
     a, b = terms
     ratios = [precomputed(Expr.__truediv__, each.scale, scale) for each in terms]
     fixed = precomputed(
@@ -237,6 +237,6 @@ def _sum_of_codes(*terms: Quantised, scale: Tensor, zero: Tensor) -> Tensor:
 
     def element(x: Expr, y: Expr, x_ratio: Expr, y_ratio: Expr, rest: Expr) -> Expr:
         real = fma(x.astype("float32"), x_ratio, fma(y.astype("float32"), y_ratio, rest))
-        return nearest_code(real, const(0, zero.dtype))
+        return nearest_level(real, const(0, zero.dtype))
 
-    return pointwise(element, a.codes, b.codes, *ratios, fixed)
+    return pointwise(element, a.levels, b.levels, *ratios, fixed)

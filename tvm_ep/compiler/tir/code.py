@@ -194,7 +194,7 @@ class CodeWriter(Values):
 
     def width_for(self, value: Expr, extent: Size) -> int:
         """Of the vectors in which to compute a value: several at once, if its chain is long."""
-        is_long = any(getattr(term, "op", "") in (*POLYNOMIALS, "code") for term in walk(value))
+        is_long = any(getattr(term, "op", "") in (*POLYNOMIALS, "level") for term in walk(value))
         if not is_long:
             return self.lanes
         return self.wide if isinstance(extent, int) else 2 * self.lanes  # a rest would be masked

@@ -50,7 +50,7 @@ def opaque(function: Function, words: Tir) -> Tir:
 
 
 def nearest_bytes(function: Function, real: Tir, zero: Tir) -> Tir:
-    """`nearest_code` for whole AVX vectors, whose packing instructions saturate for nothing.
+    """`nearest_level` for whole AVX vectors, whose packing instructions saturate for nothing.
 
     Converting gives the lowest integer for NaN, and for any number that is out of range.
     """

@@ -17,7 +17,7 @@ from tvm_ep.compiler.ir.expr import (
     fma,
     guarded,
     node,
-    spelt_out_code,
+    spelt_out_level,
     where,
 )
 
@@ -191,8 +191,8 @@ POLYNOMIALS: dict[str, Callable[[Expr], Expr]] = {
 def expand(name: str, args: Sequence[Expr]) -> Expr:
     """A function that no instruction computes, in terms of those that one does."""
     x = args[0]
-    if name == "code":
-        return spelt_out_code(*args)
+    if name == "level":
+        return spelt_out_level(*args)
     if x.dtype == "float32" and name in POLYNOMIALS:
         return POLYNOMIALS[name](by_reciprocals(x) if name in ("erf", "tanh") else x)
     if name == "sigmoid":

@@ -164,7 +164,7 @@ class Values:
         # Before a polynomial too, so that the recursion does not go through it to reach them.
         operands = [self.value(arg, lanes) for arg in args]
         is_whole_avx = self.target.lanes() == 8 and lanes % 8 == 0
-        if op == "code" and value.dtype in ("uint8", "int8") and is_whole_avx:
+        if op == "level" and value.dtype in ("uint8", "int8") and is_whole_avx:
             return nearest_bytes(self.function, *operands)
         if op not in (*OPERATIONS, "cast", "reinterpret"):
             return self.value(math.expand(op, args))

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.compiler.frontend.ops.test_blocked import n_bits
+from tests.compiler.blocked_weights import n_bits
 from tests.compiler.passes.test_quantisation import residual_block
 from tests.compiler.program.test_objects import every_kernel
 from tests.runtime.standalone import build_host, check_stored

@@ -5,7 +5,7 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 
-from tests.compiler.frontend.ops.test_blocked import n_bits
+from tests.compiler.blocked_weights import n_bits
 from tests.support import Weight, assert_close, node_model, random, tvm_session
 from tvm_ep.compiler.cpu.formats import dots
 from tvm_ep.compiler.cpu.target import resolve_target

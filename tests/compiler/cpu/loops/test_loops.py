@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.compiler.frontend.ops.test_elementwise import each
+from tests.compiler.several_nodes import each
 from tests.support import check, check_node, parse, random
 
 

@@ -4,18 +4,12 @@ import numpy as np
 import pytest
 
 from tests.compiler.refusals import assert_refused
+from tests.compiler.several_nodes import each
 from tests.support import Weight, check, check_node, node_model, parse, random, tvm_session
 
 NAN, INF = np.nan, np.inf
 # Long enough for whole vectors and a rest.
 SPECIAL = np.resize(np.float32([NAN, -INF, INF, -1.5, 0, 2, -0.0]), 37)
-
-
-def each(signature, nodes, **weights):
-    """A model in which each of the nodes gives an output."""
-    lines = " ".join(f"y{number} = {node}" for number, node in enumerate(nodes))
-    outputs = ", ".join(f"y{number}" for number in range(len(nodes)))
-    return parse(f"g ({signature}) => ({outputs}) {{ {lines} }}", **weights)
 
 
 def test_integer_division_truncates_and_a_remainder_takes_the_right_sign():

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.compiler.frontend.ops.test_elementwise import each
 from tests.compiler.refusals import assert_refused
+from tests.compiler.several_nodes import each
 from tests.support import check, check_node, node_model, parse, random
 
 HIGHEST, LOWEST = 2**63 - 1, -(2**63)

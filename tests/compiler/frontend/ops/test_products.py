@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.compiler.frontend.ops.test_elementwise import each
 from tests.compiler.fuzz.trial import AVX2, TARGETS
+from tests.compiler.several_nodes import each
 from tests.support import Weight, check, check_node, node_model, parse, random, tvm_session
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.compiler.frontend.ops.test_elementwise import INF, NAN, each
+from tests.compiler.several_nodes import each
 from tests.support import (
     Weight,
     assert_close,
@@ -12,6 +12,8 @@ from tests.support import (
     random,
     run_node,
 )
+
+NAN, INF = np.nan, np.inf
 
 
 def test_ties_go_to_the_first_or_the_last_as_asked():

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tests.compiler.channel_orders import ORDERS, channels
-from tests.compiler.frontend.ops.test_elementwise import each
 from tests.compiler.refusals import assert_refused
+from tests.compiler.several_nodes import each
 from tests.support import Weight, check, check_node, node_model, parse, random
 
 

@@ -31,10 +31,10 @@ def as_lines(matrices: Tensor, arithmetic: Arithmetic, taps: Size = 1) -> Tensor
 
 def blocks_as_lines(weights: Quantised, arithmetic: Arithmetic) -> Tensor:
     """Of [..., depth, column] matrices of unsigned codes."""
-    *batch, depth, columns = weights.codes.shape
+    *batch, depth, columns = weights.levels.shape
     steps = arithmetic.steps(depth)
     blocks = (*batch, columns, steps)
-    codes = pad_end(move_axis(weights.codes, -2, -1), (*batch, columns, steps * arithmetic.block))
+    codes = pad_end(move_axis(weights.levels, -2, -1), (*batch, columns, steps * arithmetic.block))
     shape = (*blocks, arithmetic.step_lines - arithmetic.header_lines)
     if packed := codes.source("unpack"):
         words = made_at_load("bits", shape, "int32", packed)

@@ -110,7 +110,7 @@ def _as_gemm(a: Tensor, b: Tensor, shape: Shape) -> Gemm:
 
 
 def multiply_blocked(a: Tensor, weights: Quantised, shape: Shape) -> Tensor:
-    depth, stored = weights.codes.static_shape[0], unsigned(weights.bits)
+    depth, stored = weights.levels.static_shape[0], unsigned(weights.bits)
     block = weights.block or next((size for size in _EVEN_BLOCKS if depth % size == 0), 64)
     block = min([block, *(size for size in _EVEN_BLOCKS if size >= depth)])  # the rest is padding
     zero = known_value(weights.zero)
@@ -120,10 +120,10 @@ def multiply_blocked(a: Tensor, weights: Quantised, shape: Shape) -> Tensor:
         arithmetic = Arithmetic(dot, stored.name, block, common, row_values="int8")
     else:
         dot = dots.multiply_add("float32")
-        arithmetic = Arithmetic(dot, stored.name, block, common, has_levels=bool(weights.levels))
+        arithmetic = Arithmetic(dot, stored.name, block, common, has_levels=bool(weights.table))
         a = pad_end(a, (*a.shape[:-1], round_up(depth, block)))
     gemm = _as_gemm(a, Tensor((a.shape[-1], shape[-1]), a.dtype), shape)
-    levels = Row(constant(np.array(weights.levels, "float32"))[0]) if weights.levels else None
+    levels = Row(constant(np.array(weights.table, "float32"))[0]) if weights.table else None
     lines, label = blocks_as_lines(weights, arithmetic), _workload(gemm, stored.name)
     gemm = dataclasses.replace(gemm, right=Row(lines[0, 0]), levels=levels, label=label)
     return _add_with(gemm, arithmetic)

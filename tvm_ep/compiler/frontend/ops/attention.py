@@ -13,7 +13,7 @@ from tvm_ep.compiler.ir.graph import MOST_ELEMENTS, Tensor, sizes
 from tvm_ep.compiler.ir.products import matmul
 from tvm_ep.compiler.ir.sizes import Shape, Size, maximum, minimum
 from tvm_ep.compiler.ir.tensors import (
-    as_half,
+    as_float16,
     broadcast_reader,
     cast,
     check,
@@ -82,13 +82,11 @@ def attention(
     openness = compute((batch, bias.shape[1] if bias else 1, length), most_open)
 
     def probability(weight: Expr, index: Shape) -> Expr:
-        """A query that may see nothing gives zeros."""
+        """The weight of a value, which is 0 for a query that may see nothing."""
         return where(openness[index[:3]].equals(-math.inf), 0, weight)
 
-    if bias:
-        y = attend(queries, keys, values, score, visible=visible, probability=probability)
-    else:
-        y = attend(queries, keys, values, score, visible=visible)
+    weighting = probability if bias else lambda weight, _: weight
+    y = attend(queries, keys, values, score, visible=visible, probability=weighting)
     results = [y if q.rank == 4 else join_heads(y), keys, values]
     if any(outputs[3:]):
         products = _products(queries, cast(keys, queries.dtype))
@@ -101,7 +99,7 @@ def attention(
             lambda *i: probability(weights[i], i),
         )
         results.append(compute(shape, shown[qk_matmul_output_mode]))
-    return [as_half(x) if q.dtype == "float16" and x.dtype == "float32" else x for x in results]
+    return [as_float16(x) if q.dtype == "float16" and x.dtype == "float32" else x for x in results]
 
 
 def _products(queries: Tensor, keys: Tensor) -> Tensor:
@@ -114,7 +112,7 @@ def _products(queries: Tensor, keys: Tensor) -> Tensor:
 def _visible(
     shape: Shape, valid_keys: Tensor | None, past: Size, window: tuple[int, int]
 ) -> Visible:
-    """`window` is how far back and ahead a query sees, or -1."""
+    """The range of keys that each query sees. `window` is how far back and ahead, or -1."""
     batch, _, length, total = shape
     back, ahead = (min(limit, MOST_ELEMENTS) for limit in window)
     if valid_keys:

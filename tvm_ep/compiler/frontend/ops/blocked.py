@@ -2,16 +2,16 @@
 
 from tvm_ep.compiler.frontend.ops.linear import mat_mul
 from tvm_ep.compiler.frontend.ops.operands import axis_of, expect, expect_shape, supported_if
-from tvm_ep.compiler.frontend.ops.quantised import LONGEST_ROUNDED_BLOCK, code_in, with_zero_points
+from tvm_ep.compiler.frontend.ops.quantised import LONGEST_ROUNDED_BLOCK, level_in, with_zero_points
 from tvm_ep.compiler.frontend.ops.registry import lowers
-from tvm_ep.compiler.frontend.signature import NARROW
+from tvm_ep.compiler.frontend.signature import SUB_BYTE
 from tvm_ep.compiler.ir.expr import Expr, as_index, below, clamp, const, guarded, where
 from tvm_ep.compiler.ir.graph import Tensor, sizes
 from tvm_ep.compiler.ir.quantised import Quantised, by_element, dequantise
 from tvm_ep.compiler.ir.sizes import Size, ceildiv
 from tvm_ep.compiler.ir.tensors import (
     arithmetic,
-    as_half,
+    as_float16,
     cast,
     compute,
     crop,
@@ -24,7 +24,7 @@ from tvm_ep.compiler.ir.tensors import (
 )
 
 _FP4 = (0.0, 5.208333333e-03, 2 / 3, 1.0, 1 / 3, 0.5, 1 / 6, 0.25)
-_LEVELS = (
+_TABLES = (
     (*_FP4, *(-level for level in _FP4)),
     (
         *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
@@ -33,17 +33,17 @@ _LEVELS = (
         *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
     ),
 )
-"""What bitsandbytes' codes stand for, in FP4 and in NF4."""
+"""What bitsandbytes' levels stand for, in FP4 and in NF4."""
 
 
 def _unpacked(packed: Tensor, bits: int, count: Size) -> Tensor:
-    """The first `count` codes along the last axis, where the earlier is in a byte's lower bits."""
+    """The first `count` levels along the last axis, where the earlier is in a byte's lower bits."""
     per_byte = 8 // bits
-    codes = compute(
+    levels = compute(
         (*packed.shape[:-1], packed.shape[-1] * per_byte),
-        lambda *i: code_in(packed[(*i[:-1], i[-1] // per_byte)], i[-1] % per_byte, bits),
+        lambda *i: level_in(packed[(*i[:-1], i[-1] // per_byte)], i[-1] % per_byte, bits),
     )
-    return crop(derived(codes, "unpack", packed, argument=[bits]), codes.rank - 1, 0, count)
+    return crop(derived(levels, "unpack", packed, argument=[bits]), levels.rank - 1, 0, count)
 
 
 def _as_matrix(x: Tensor, rows: Size, columns: Size, what: str) -> Tensor:
@@ -51,10 +51,10 @@ def _as_matrix(x: Tensor, rows: Size, columns: Size, what: str) -> Tensor:
     return reshape(x, (rows, columns))
 
 
-def _product(a: Tensor, codes: Tensor, scale: Tensor, zero: Tensor, **more: object) -> Tensor:
-    """The other three have a row for each column of the result."""
-    codes, scale, zero = (move_axis(x, 0, -1) if x.rank else x for x in (codes, scale, zero))
-    return mat_mul(a, dequantise(Quantised.of(codes, scale, zero, **more)))
+def _product(a: Tensor, levels: Tensor, scale: Tensor, zero: Tensor, **more: object) -> Tensor:
+    """Multiplies `a` by quantised weights, given with a row for each column of the result."""
+    levels, scale, zero = (move_axis(x, 0, -1) if x.rank else x for x in (levels, scale, zero))
+    return mat_mul(a, dequantise(Quantised.of(levels, scale, zero, **more)))
 
 
 @lowers("com.microsoft.MatMulNBits", dtypes=("float32", "float16"))
@@ -86,7 +86,7 @@ def mat_mul_n_bits(
         block_size >= 16 and block_size.bit_count() == 1, "block_size is no power of two from 16"
     )
     blocks = ceildiv(K, block_size)
-    codes = _unpacked(_as_matrix(b, N, blocks * block_size * bits // 8, "B"), bits, K)
+    levels = _unpacked(_as_matrix(b, N, blocks * block_size * bits // 8, "B"), bits, K)
     if zeros is None:
         zero = filled(1 << bits - 1, "uint8")
     elif zeros.dtype == "uint8":
@@ -99,7 +99,9 @@ def mat_mul_n_bits(
         accuracy_level == 4 and zero.dtype == "uint8" and block_size <= LONGEST_ROUNDED_BLOCK
     )
     scale = _as_matrix(scales, N, blocks, "scales")
-    y = _product(a, codes, scale, zero, block=block_size, narrow_bits=bits, rounds_rows=rounds_rows)
+    y = _product(
+        a, levels, scale, zero, block=block_size, narrow_bits=bits, rounds_rows=rounds_rows
+    )
     return arithmetic("add", y, bias) if bias else y
 
 
@@ -116,7 +118,7 @@ def mat_mul_bnb4(
     training_mode: int = 0,
     transB: int = 1,
 ) -> Tensor:
-    """Its blocks run through the whole matrix, and the earlier code is in a byte's upper bits."""
+    """A product by weights whose blocks run through the whole matrix, upper bits first."""
     supported_if(transB and not training_mode, "only the forward product is supported")
     expect(quant_type in (0, 1) and block_size >= 16, "quant_type or block_size is out of range")
     supported_if(
@@ -127,10 +129,10 @@ def mat_mul_bnb4(
     flat = _as_matrix(absmax, 1, ceildiv(N * K, block_size), "absmax")
     scale = by_element(flat, (1, N * K // block), 1, block_size // block)
     parts = _unpacked(swapped, 4, K), reshape(scale, (N, K // block)), filled(0, "uint8")
-    return _product(a, *parts, block=block, narrow_bits=4, levels=_LEVELS[quant_type])
+    return _product(a, *parts, block=block, narrow_bits=4, table=_TABLES[quant_type])
 
 
-@lowers("com.microsoft.GatherBlockQuantized", dtypes=("uint8", *NARROW), widens=False)
+@lowers("com.microsoft.GatherBlockQuantized", dtypes=("uint8", *SUB_BYTE), widens=False)
 def gather_block_quantized(
     data: Tensor,
     indices: Tensor,
@@ -142,14 +144,14 @@ def gather_block_quantized(
     block_size: int = 128,
     bits: int = 4,
 ) -> Tensor:
-    """An index out of range gives zeros."""
+    """Gathers from a table that is quantised in blocks. An index out of range gives zeros."""
     axis, blocked = (axis_of(each, data.rank) for each in (gather_axis, quantize_axis))
     expect(block_size > 0 and bits in (2, 4, 8), "block_size or bits is out of range")
     if data.dtype == "uint8":
         supported_if(
             axis == 0 and blocked == data.rank - 1, "its bytes are blocked along another axis"
         )
-        codes = _unpacked(data, bits, data.shape[-1] * 8 // bits)
+        levels = _unpacked(data, bits, data.shape[-1] * 8 // bits)
         if zeros:
             whole = ceildiv(scales.shape[-1] * bits, 8)
             expect_shape(zeros, (*scales.shape[:-1], whole), "zero_points")
@@ -157,19 +159,19 @@ def gather_block_quantized(
     else:
         if zeros:
             expect_shape(zeros, scales.shape, "zero_points")
-        codes, zero, _ = with_zero_points(data, zeros)
-    blocks = ceildiv(codes.shape[blocked], block_size)
-    expect_shape(scales, replaced(codes.shape, blocked, blocks), "scales")
-    size, end = codes.shape[axis], axis + indices.rank
+        levels, zero, _ = with_zero_points(data, zeros)
+    blocks = ceildiv(levels.shape[blocked], block_size)
+    expect_shape(scales, replaced(levels.shape, blocked, blocks), "scales")
+    size, end = levels.shape[axis], axis + indices.rank
 
     def element(*index: Size) -> Expr:
         given = indices[index[axis:end]].astype("int64")
         place = where(given < 0, given + size, given)
         at = (*index[:axis], as_index(clamp(place, 0, size - 1)), *index[end:])
         block = replaced(at, blocked, at[blocked] // block_size)
-        value = codes[at].astype("float32") - zero[block if zero.rank else ()].astype("float32")
+        value = levels[at].astype("float32") - zero[block if zero.rank else ()].astype("float32")
         value *= scales[block].astype("float32")
         return guarded(below(0, size), where((place >= 0) & (place < size), value, 0), 0)
 
-    y = compute(replaced(codes.shape, axis, *indices.shape), element)
-    return as_half(y) if scales.dtype == "float16" else cast(y, scales.dtype)
+    y = compute(replaced(levels.shape, axis, *indices.shape), element)
+    return as_float16(y) if scales.dtype == "float16" else cast(y, scales.dtype)

@@ -15,17 +15,17 @@ BySequence = Callable[[Size], Size]
 
 @dataclass(frozen=True)
 class WholeCache:
-    """Row i holds position i. Rows after the new ones are zeros, unless it is in place."""
+    """A cache whose row i holds position i. Rows after the new ones are zeros, unless in place."""
 
     capacity: Size
     past: BySequence  # the number of earlier tokens
 
     def first_position(self, sequence: Size) -> Size:
-        """Of the rows that attention reads."""
+        """The position in the sequence of the first row that attention reads."""
         return 0
 
     def append(self, old: Tensor, new: Tensor) -> tuple[Tensor | Pieced, Tensor]:
-        """What attention reads, and the cache after this step."""
+        """What attention reads, and the cache after this run."""
         shape = replaced(new.shape, 2, self.capacity)
         cache = carried_over(old, shape, lambda index: below(index[2], self.past(index[0])))
         overwrite(cache, new, lambda index: replaced(index, 2, self.past(index[0]) + index[2]))
@@ -34,11 +34,11 @@ class WholeCache:
 
 @dataclass(frozen=True)
 class SlidingCache:
-    """The latest positions, from row 0 on. When full, it evicts all but a window's worth."""
+    """A cache of the latest positions, from row 0 on. When full, it keeps a window's worth."""
 
     capacity: Size
     past: BySequence
-    valid: BySequence  # the number of tokens after this step
+    valid: BySequence  # the number of tokens after this run
     window: int
 
     def _evicted(self, length: Size) -> Size:

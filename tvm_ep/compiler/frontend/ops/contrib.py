@@ -10,7 +10,7 @@ from tvm_ep.compiler.ir.expr import Expr, const
 from tvm_ep.compiler.ir.graph import Tensor, sizes
 from tvm_ep.compiler.ir.tensors import (
     arithmetic,
-    as_half,
+    as_float16,
     cast,
     check,
     compute,
@@ -23,13 +23,9 @@ from tvm_ep.compiler.ir.tensors import (
 
 
 @elementwise("com.microsoft.Gelu")
-def plain_gelu(x: Expr) -> Expr:
-    return gelu(x)
-
-
 @elementwise("com.microsoft.BiasGelu")
-def bias_gelu(x: Expr, bias: Expr) -> Expr:
-    return gelu(x + bias)
+def bias_gelu(x: Expr, bias: Expr | None = None) -> Expr:
+    return gelu(x + bias if bias else x)
 
 
 @elementwise("com.microsoft.FastGelu")
@@ -82,8 +78,8 @@ def skip_rms_normalization(
     outputs: tuple[bool, ...],
 ) -> list[Tensor]:
     total = _with_skip(x, skip, bias, outputs)
-    unwanted = [total, total]
-    return [rms_normalization(total, gamma, epsilon=epsilon), *unwanted, total]
+    # The second and third outputs are for training, and nobody reads them here.
+    return [rms_normalization(total, gamma, epsilon=epsilon), total, total, total]
 
 
 def _rows_of(table: Tensor, ids: Tensor) -> Tensor:
@@ -128,7 +124,7 @@ def embed_layer_normalization(
         lengths = reshape(ones, ids.shape[:1])
     else:
         lengths = compute(ids.shape[:1], lambda _: const(0, "int32"))
-    y, total = (as_half(x) if words.dtype == "float16" else x for x in (y, total))
+    y, total = (as_float16(x) if words.dtype == "float16" else x for x in (y, total))
     return [y, lengths, total]
 
 

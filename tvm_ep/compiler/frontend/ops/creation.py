@@ -55,10 +55,10 @@ def constant_of_shape(shape: Tensor, *, value: Array | None = None) -> Tensor:
 def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     count: Size
     if start.dtype in FLOATS:
-        (first,), (last,), (step,) = (as_floats(x, "range") for x in (start, limit, delta))
-        expect(step != 0, "the step is 0")
-        count = max(math.ceil((last - first) / step), 0)
-        return compute([count], lambda i: lift(i, start.dtype) * step + first)
+        (first,), (last,), (gap,) = (as_floats(x, "range") for x in (start, limit, delta))
+        expect(gap != 0, "the step is 0")
+        count = max(math.ceil((last - first) / gap), 0)
+        return compute([count], lambda i: lift(i, start.dtype) * gap + first)
     (begin,), (end,), (stride,) = (as_sizes(x, "range") for x in (start, limit, delta))
     limit_values((begin, end, stride), "a bound or the step")
     sign = 1 if sizes().at_least(stride, 0) else -1

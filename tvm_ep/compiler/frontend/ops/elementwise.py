@@ -12,7 +12,7 @@ from tvm_ep.compiler.frontend.ops.registry import elementwise, lowers, moves
 from tvm_ep.compiler.frontend.signature import ANY, FLOATS, INTEGERS, NUMBERS, dtype_of
 from tvm_ep.compiler.ir.expr import Expr, apply, clamp, const, fma, larger, smaller, where
 from tvm_ep.compiler.ir.graph import Tensor
-from tvm_ep.compiler.ir.tensors import arithmetic, as_half, cast, check, pointwise
+from tvm_ep.compiler.ir.tensors import arithmetic, as_float16, cast, check, pointwise
 
 _LARGEST_UNROLLED_POWER = 16
 
@@ -21,8 +21,8 @@ def _named(op: str) -> Callable[..., Expr]:
     return lambda *values: apply(op, *values)
 
 
-def _arithmetic(step: str) -> Callable[[Tensor, Tensor], Tensor]:
-    return lambda a, b: arithmetic(step, a, b)
+def _arithmetic(operation: str) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda a, b: arithmetic(operation, a, b)
 
 
 def _folded(op: str) -> Callable[..., Tensor]:
@@ -55,7 +55,6 @@ elementwise("Greater", NUMBERS)(lambda a, b: a > b)
 elementwise("GreaterOrEqual", NUMBERS)(lambda a, b: a >= b)
 elementwise("IsNaN")(_named("is_nan"))
 elementwise("Reciprocal")(lambda x: 1.0 / x)
-elementwise("Softsign")(lambda x: x / (abs(x) + 1.0))
 
 
 def _check_divisor(divisor: Tensor) -> None:
@@ -116,7 +115,7 @@ def is_inf(x: Expr, *, detect_negative: int = 1, detect_positive: int = 1) -> Ex
 @lowers("Where", dtypes=("bool",), widens=False)
 def where_(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     if x.unrounded or y.unrounded:
-        return as_half(pointwise(where, condition, cast(x, "float32"), cast(y, "float32")))
+        return as_float16(pointwise(where, condition, cast(x, "float32"), cast(y, "float32")))
     return pointwise(where, condition, x, y)
 
 
@@ -218,6 +217,11 @@ def hard_swish(x: Expr) -> Expr:
 @elementwise("Swish")
 def swish(x: Expr, *, alpha: float = 1.0) -> Expr:
     return x * apply("sigmoid", x * alpha)
+
+
+@elementwise("Softsign")
+def softsign(x: Expr) -> Expr:
+    return x / (abs(x) + 1.0)
 
 
 @elementwise("Softplus")

@@ -37,7 +37,7 @@ def _roots(rows: int, columns: int, period: int, sign: int) -> Array:
 
 
 def _transform(x: Tensor, sign: int) -> Tensor:
-    """Along the last axis but one."""
+    """The Fourier transform along the last axis but one. `sign` is that of its exponent."""
     *stack, length, parts = x.shape
     assert isinstance(length, int) and isinstance(parts, int)
     inner = max(factor for factor in range(1, math.isqrt(length) + 1) if length % factor == 0)
@@ -76,7 +76,7 @@ def _spectrum(x: Tensor, inverse: int, onesided: int) -> Tensor:
 
 
 def _real_signal(half: Tensor, length: Size) -> Tensor:
-    """From the first half of its spectrum, of which the other is the mirrored conjugate."""
+    """A real signal from the first half of its spectrum. The other is the mirrored conjugate."""
     sizes().same(half.shape[-1], 2, "the last size and 2")
     half = window(half, [0] * half.rank, replaced(half.shape, half.rank - 2, length // 2 + 1))
 
@@ -129,19 +129,19 @@ def stft(
     signal = reshape(signal, (*signal.shape, 1)) if signal.rank == 2 else signal
     expect(signal.rank == 3, "the signal's rank is not 2 or 3")
     batch, samples, parts = signal.shape
-    (step,) = as_sizes(frame_step, "step")
+    (stride,) = as_sizes(frame_step, "step")
     lengths: list[Size] = [*(as_ints(frame_length, "length") if frame_length else ())]
     if weights:
         expect(weights.rank == 1, "the window is not a vector")
         lengths.append(weights.shape[0])
     supported_if(lengths, "it has neither a window nor a frame length")
     length = sizes().same(lengths[0], lengths[-1], "the lengths of a frame and of the window")
-    sizes().require(step, 1, "the step is not positive")
+    sizes().require(stride, 1, "the step is not positive")
     sizes().require(samples, length, "a frame is longer than the signal")
 
     def element(item: Size, frame: Size, t: Size, part: Size) -> Expr:
-        sample = signal[item, frame * step + t, part]
+        sample = signal[item, frame * stride + t, part]
         return sample * weights[t] if weights else sample
 
-    frames = compute((batch, (samples - length) // step + 1, length, parts), element)
+    frames = compute((batch, (samples - length) // stride + 1, length, parts), element)
     return _spectrum(frames, 0, onesided)

@@ -23,7 +23,7 @@ from tvm_ep.compiler.ir.graph import Tensor, sizes
 from tvm_ep.compiler.ir.sizes import Shape, Size
 from tvm_ep.compiler.ir.tensors import (
     arithmetic,
-    as_half,
+    as_float16,
     cast,
     check,
     compute,
@@ -76,7 +76,7 @@ def _masked_attention(
     unidirectional: int = 0,
     mask_filter_value: float = -10000.0,
 ) -> Tensor:
-    """Masks are added and not applied, so a query that may see nothing still gets an average."""
+    """Attention whose masks are added, so a query that may see nothing still gets an average."""
     (batch, heads, length, depth), total = queries.shape, keys.shape[2]
     expect_shape(keys, (batch, heads, total, depth), "K")
     expect_shape(values, (batch, heads, total, values.shape[3]), "V")
@@ -158,11 +158,9 @@ def _self_attention(
     do_rotary: int = 0,
     rotary_embedding_dim: int = 0,
     past_present_share_buffer: int = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
-    mask_filter_value: float = -10000.0,
+    **masking: Any,
 ) -> list[Tensor]:
-    """From the projected input. Its past and present hold the keys, and then the values."""
+    """Attention of a projected input. Its past and present hold the keys, and then the values."""
     supported_if(not do_rotary, "do_rotary is not supported")
     supported_if(not past_present_share_buffer, "past_present_share_buffer is not supported")
     expect(packed.rank == 3 and len(qkv_hidden_sizes) in (0, 3), "it needs an input of rank 3")
@@ -180,10 +178,7 @@ def _self_attention(
             reshape(crop(new_cache[0], 0, i, 1), new_cache[0].shape[1:]) for i in (0, 1)
         )
     y = _masked_attention(
-        *(queries, keys, values, mask, bias, past.shape[3] if past else 0),
-        scale=scale,
-        unidirectional=unidirectional,
-        mask_filter_value=mask_filter_value,
+        queries, keys, values, mask, bias, past.shape[3] if past else 0, **masking
     )
     return [y, *new_cache]
 
@@ -230,4 +225,4 @@ def quantised_attention(
     real = pointwise(lambda total, a, b: total.astype("float32") * (a * b), sums, *scales)
     packed = _biased(real, qkv_bias)
     results = _self_attention(packed, mask, past and cast(past, "float32"), None, **attributes)
-    return list(map(as_half, results)) if qkv_bias.dtype == "float16" else results
+    return list(map(as_float16, results)) if qkv_bias.dtype == "float16" else results

@@ -19,7 +19,7 @@ from tvm_ep.compiler.ir.attention import Pieced, attend
 from tvm_ep.compiler.ir.expr import Expr, as_index, below, clamp, const, guarded
 from tvm_ep.compiler.ir.graph import Tensor, sizes
 from tvm_ep.compiler.ir.sizes import Shape, Size, maximum, minimum
-from tvm_ep.compiler.ir.tensors import as_half, cast, check, compute, replaced, reshape
+from tvm_ep.compiler.ir.tensors import as_float16, cast, check, compute, replaced, reshape
 
 _PLAIN_CACHE = {"k_quant_type": "NONE", "v_quant_type": "NONE"}
 _UNUSED_ON_A_PLAIN_CACHE = {"kv_cache_bit_width", "qk_output"}
@@ -129,7 +129,7 @@ def group_query_attention(
     y = attend(
         queries, every_key, every_value, score, visible=visible, sink=any_sink, usual_keys=seen
     )
-    return [as_half(join_heads(y)) if q.dtype == "float16" else join_heads(y), keys, values]
+    return [as_float16(join_heads(y)) if q.dtype == "float16" else join_heads(y), keys, values]
 
 
 def _by_head(
@@ -159,7 +159,7 @@ def _total_length(given: Tensor, length: Size) -> Size:
 def _valid_lengths(
     last: Tensor, batch: Size, shortest: Size, longest: Size
 ) -> Callable[[Size], Size]:
-    """Reads each sequence's length after this step, from the position of its last token."""
+    """Reads each sequence's length after this run, from the position of its last token."""
     sizes().same(last.size, batch, "the size of seqlens_k and the batch")
     last = reshape(last, (batch,))
 

@@ -11,7 +11,7 @@ from tvm_ep.compiler.ir.tensors import crop, move_axis, reshape
 
 
 def split_heads(x: Tensor, heads: Size) -> Tensor:
-    """As [batch, head, position, feature]."""
+    """Queries, keys or values as [batch, head, position, feature]."""
     if x.rank == 4:
         return x
     expect(x.rank == 3, "an input's rank is neither 3 nor 4")
@@ -41,7 +41,7 @@ def soft_capped(score: Expr, cap: float) -> Expr:
 
 
 def bias_reader(bias: Tensor, queries: Tensor) -> Callable[[Shape], Expr]:
-    """Of ORT's bias on the scores. Whether it is broadcast is decided at run time."""
+    """Reads ORT's bias by a score's index. Whether it is broadcast is decided at run time."""
     expect(bias.rank == 4, "attention_bias does not have rank 4")
     for size, full in zip(bias.shape[:2], queries.shape, strict=False):
         sizes().same((size - 1) * (size - full), 0, "the sizes of attention_bias and the scores")

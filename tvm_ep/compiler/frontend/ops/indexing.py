@@ -11,7 +11,7 @@ from tvm_ep.compiler.ir.loops import Update
 from tvm_ep.compiler.ir.sizes import Shape, Size, minimum, product, ravel, unravel
 from tvm_ep.compiler.ir.state import carried_over, overwrite
 from tvm_ep.compiler.ir.tensors import (
-    as_half,
+    as_float16,
     axes_in,
     cast,
     check,
@@ -101,7 +101,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 def _scatter(x: Tensor, updates: Tensor, place: Callable[[Shape], Shape], reduction: str) -> Tensor:
     supported_if(reduction in ("none", "add", "mul", "max", "min"), f"reduction {reduction}")
     if x.dtype == "float16" and reduction != "none":
-        return as_half(_scatter(cast(x, "float32"), cast(updates, "float32"), place, reduction))
+        return as_float16(_scatter(cast(x, "float32"), cast(updates, "float32"), place, reduction))
     if x.dtype == "bool":
         reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
     result, index = carried_over(x, x.shape), new_index(updates.shape)
@@ -126,15 +126,15 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = 
     return _scatter(x, updates, place, reduction)
 
 
-def checked_lengths(lengths: Tensor, batch: Size, steps: Size) -> Callable[[Size], Expr]:
+def checked_lengths(lengths: Tensor, batch: Size, duration: Size) -> Callable[[Size], Expr]:
     """Reads each sequence's length."""
     expect_shape(lengths, (batch,), "sequence_lens")
 
     def is_bad(length: Expr) -> Expr:
-        return (length < 0) | (length.astype("int64") > steps)
+        return (length < 0) | (length.astype("int64") > duration)
 
     check(lengths, is_bad, "sequence_lens holds {value}, which is negative or too long")
-    return lambda sequence: clamp(lengths[sequence].astype("int64"), 0, steps)
+    return lambda sequence: clamp(lengths[sequence].astype("int64"), 0, duration)
 
 
 @moves("ReverseSequence")

@@ -32,8 +32,9 @@ def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 def without_added_axes(y: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Undoes `as_matrices` in the product."""
-    *stack, rows, columns = y.shape
-    return reshape(y, (*stack, *[rows] * (a.rank > 1), *[columns] * (b.rank > 1)))
+    rows = y.shape[-2:-1] if a.rank > 1 else ()
+    columns = y.shape[-1:] if b.rank > 1 else ()
+    return reshape(y, (*y.shape[:-2], *rows, *columns))
 
 
 @lowers("MatMul", dtypes=_MULTIPLIED)
@@ -99,7 +100,7 @@ def _parse(equation: str, operands: tuple[Tensor, ...]) -> tuple[list[str], str]
 
 
 def _distinct(x: Tensor, labels: str, extents: dict[str, Size]) -> Labelled:
-    """Broadcast, and along the diagonal of any repeated label."""
+    """An operand with each label once: broadcast, and along the diagonal of a repeated label."""
     distinct, full = "".join(dict.fromkeys(labels)), tuple(extents[label] for label in labels)
     if distinct == labels and full == x.shape:
         return x, labels

@@ -19,13 +19,12 @@ from tvm_ep.compiler.frontend.ops.operands import (
 from tvm_ep.compiler.frontend.ops.registry import moves
 from tvm_ep.compiler.ir import tensors
 from tvm_ep.compiler.ir.expr import Expr, below, guarded, inside, lift, where
-from tvm_ep.compiler.ir.graph import Tensor, current, sizes
+from tvm_ep.compiler.ir.graph import MOST_ELEMENTS, Tensor, current, sizes
 from tvm_ep.compiler.ir.loops import Loops
 from tvm_ep.compiler.ir.sizes import Size, ceildiv, maximum, minimum, product, total
 from tvm_ep.compiler.ir.tensors import broadcast_reader, compute, crop, replaced, window
 
 _MOST_FUSED_PIECES = 4  # of a concatenation; with more, each is copied by a step of its own
-_BEYOND_ANY_SIZE = 1 << 56
 
 
 @moves("Reshape")
@@ -51,7 +50,10 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
 
 
 def _missing_size(old: Sequence[Size], known: Sequence[Size]) -> Size:
-    """Sizes on both sides cancel first, so that an empty batch has the same answer as any other."""
+    """The size that a Reshape's -1 stands for.
+
+    Sizes on both sides cancel first, so that an empty batch has the same answer as any other.
+    """
     left, divisors = list(old), []
     for size in known:
         if size in left:
@@ -178,28 +180,28 @@ def slice_(
     expect(len(counts) == 1 and len(begins) <= x.rank, "its lists differ in length")
     shape = list(x.shape)
     lines: list[tuple[Size, int]] = [(0, 1)] * x.rank
-    for axis, begin, stop, step in zip(chosen, begins, stops, strides, strict=True):
-        expect(step != 0, "a step is 0")
-        size, step = x.shape[axis], max(-_BEYOND_ANY_SIZE, min(step, _BEYOND_ANY_SIZE))
-        if step > 0:
+    for axis, begin, stop, stride in zip(chosen, begins, stops, strides, strict=True):
+        expect(stride != 0, "a step is 0")
+        size, stride = x.shape[axis], max(-MOST_ELEMENTS, min(stride, MOST_ELEMENTS))
+        if stride > 0:
             first, last = _position(begin, size, 0, size), _position(stop, size, 0, size)
         else:
-            stop = -_BEYOND_ANY_SIZE if _means_the_end(stop) else stop
+            stop = -MOST_ELEMENTS if _means_the_end(stop) else stop
             first, last = _position(begin, size, 0, size - 1), _position(stop, size, -1, size - 1)
-        shape[axis] = maximum(ceildiv((last - first) * (1 if step > 0 else -1), abs(step)), 0)
-        lines[axis] = first, step
+        shape[axis] = maximum(ceildiv((last - first) * (1 if stride > 0 else -1), abs(stride)), 0)
+        lines[axis] = first, stride
     return compute(shape, lambda *i: x[[a + j * b for j, (a, b) in zip(i, lines, strict=True)]])
 
 
 def _means_the_end(stop: Size) -> bool:
-    """ORT reads the largest integer of either type so, backwards too."""
+    """Whether a Slice's end is the largest int32 or int64, which ORT reads so backwards too."""
     if not sizes().at_least(stop, 0):
         return False
     return any(sizes().are_equal(stop, (1 << bits) - 1) for bits in (31, 63))
 
 
 def _position(index: Size, size: Size, low: Size, high: Size) -> Size:
-    if isinstance(index, int) and abs(index) >= _BEYOND_ANY_SIZE:
+    if isinstance(index, int) and abs(index) >= MOST_ELEMENTS:
         return high if index > 0 else minimum(low, high)
     return minimum(maximum(index if sizes().at_least(index, 0) else index + size, low), high)
 

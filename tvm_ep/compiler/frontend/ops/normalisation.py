@@ -17,7 +17,7 @@ from tvm_ep.compiler.ir.graph import Tensor, sizes
 from tvm_ep.compiler.ir.sizes import Size, maximum, product
 from tvm_ep.compiler.ir.tensors import (
     arithmetic,
-    as_half,
+    as_float16,
     at_load,
     cast,
     compute,
@@ -81,7 +81,7 @@ def layer_normalization(
     deviation = arithmetic("sub", values, centre)
     factor = _inverse_root(deviation, range(axis, x.rank), epsilon)
     y = _affine(arithmetic("mul", deviation, factor), cast(scale, wide), bias and cast(bias, wide))
-    rounded = as_half(y) if x.dtype == "float16" else y
+    rounded = as_float16(y) if x.dtype == "float16" else y
     return [rounded, cast(centre, "float32"), cast(factor, "float32")]
 
 
@@ -110,7 +110,10 @@ def batch_normalization(
 
 
 def _by_groups(x: Tensor, members: Size, scale: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-    """Each channel is summed alone first, which suits either layout. Scale and bias are its own."""
+    """Normalises groups of `members` channels, with a scale and a bias for each channel.
+
+    Each channel is summed alone first, which suits either layout.
+    """
     image = range(2, x.rank)
     count = maximum(members * product(x.shape[2:]), 1)
 
@@ -204,7 +207,7 @@ def local_response_normalization(
 
 
 def _as_rows(x: Tensor, axis: int | None, opset: int) -> tuple[Tensor, int]:
-    """Before opset 13, these operators take all the axes from `axis` on as one."""
+    """The tensor and the axis of a softmax. Before opset 13, all axes from `axis` on are one."""
     axis = axis_of((-1 if opset >= 13 else 1) if axis is None else axis, x.rank)
     return (x if opset >= 13 else reshape(x, (*x.shape[:axis], product(x.shape[axis:])))), axis
 

@@ -12,7 +12,7 @@ Ints = Tensor | Sequence[int]
 
 
 def as_sizes(operand: Ints, what: str) -> Shape:
-    """Integers that may be symbolic."""
+    """An operand's integers, which may be symbolic."""
     if not isinstance(operand, Tensor):
         return tuple(operand)
     if operand.content is None:
@@ -23,7 +23,7 @@ def as_sizes(operand: Ints, what: str) -> Shape:
 
 
 def _is_data(size: Size) -> bool:
-    """Whether it comes from a tensor's values, and so may be any 64-bit integer."""
+    """Whether a size comes from a tensor's values, and so may be any 64-bit integer."""
     return any(isinstance(term, Symbol) and term.low < 0 for term in walk(size))
 
 
@@ -68,7 +68,7 @@ def as_axes(operand: Ints, rank: int) -> tuple[int, ...]:
 
 
 def expect(condition: bool, complaint: str) -> None:
-    """Of ranks and attributes, which are always known."""
+    """Rejects the node as invalid unless a condition on its ranks or attributes holds."""
     if not condition:
         raise MismatchError(complaint)
 

@@ -46,7 +46,10 @@ def _pool(
 
 
 def _plain_pool(kind: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """Large windows that overlap are taken an axis at a time, except in an input's planes."""
+    """The sum or maximum of each window.
+
+    Large windows that overlap are taken an axis at a time, except in an input's planes.
+    """
     overlaps = [each.taps / each.stride for each in windows]
     passes = [windows]
     slides = x in current().inputs and max(each.taps for each in windows) <= _MOST_SLIDING_TAPS
@@ -81,7 +84,7 @@ def max_pool(
 ) -> list[Tensor]:
     windows = slide(x, kernel_shape, auto_pad, dilations, pads, strides, ceil_mode)
     y = _plain_pool("max", x, windows)
-    y.derivation = Derivation("select", (x,), (lambda codes: _plain_pool("max", codes, windows),))
+    y.derivation = Derivation("select", (x,), (lambda levels: _plain_pool("max", levels, windows),))
 
     def position(index: Shape, at: Shape) -> Expr:
         is_best = x[at].equals(y[index]) | ~x[at].equals(x[at])
@@ -109,7 +112,7 @@ def average_pool(
     counts_overhang: bool = False,
     opset: int,
 ) -> Tensor:
-    """With `counts_overhang`, what a window has beyond the padding counts as padding too."""
+    """The mean of each window. `counts_overhang` takes what lies beyond the padding for padding."""
     windows = slide(x, kernel_shape, auto_pad, dilations, pads, strides, ceil_mode)
     totals = _plain_pool("add", x, windows)
     counts_overhang |= not ceil_mode and opset < 19  # as in ORT

@@ -1,4 +1,4 @@
-"""ORT's own operators on 8-bit codes. Each is an ordinary one, between two conversions."""
+"""ORT's own operators on 8-bit levels. Each is an ordinary one, between two conversions."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from tvm_ep.compiler.frontend.ops.operands import expect, expect_shape
 from tvm_ep.compiler.frontend.ops.pooling import average_pool, global_average_pool, max_pool
 from tvm_ep.compiler.frontend.ops.quantised import (
     BYTES,
-    coded,
+    as_levels,
     dynamic_quantize_linear,
     mat_mul_integer,
     quantised_conv,
@@ -38,7 +38,7 @@ _register_binary("Mul")
 
 
 def _like(x: Tensor, result: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
-    return coded(result, scale, zero, x.dtype)
+    return as_levels(result, scale, zero, x.dtype)
 
 
 @lowers("com.microsoft.QLinearLeakyRelu", dtypes=BYTES)
@@ -68,7 +68,7 @@ def q_where(condition: Tensor, *operands: Any) -> Tensor:
 @lowers("com.microsoft.QLinearConcat")
 def q_concat(scale: Tensor, zero: Tensor, *operands: Any, axis: int) -> Tensor:
     pieces = (real(*operands[first : first + 3]) for first in range(0, len(operands), 3))
-    return concat(*(coded(piece, scale, zero, zero.dtype) for piece in pieces), axis=axis)
+    return concat(*(as_levels(piece, scale, zero, zero.dtype) for piece in pieces), axis=axis)
 
 
 def _pooled(pool: Any, operands: tuple[Any, ...], channels_last: int, **attributes: Any) -> Tensor:
@@ -90,7 +90,7 @@ def q_average_pool(*operands: Any, channels_last: int = 0, **attributes: Any) ->
 
 @lowers("com.microsoft.QLinearConv", dtypes=BYTES)
 def q_conv(x: Tensor, *operands: Tensor, channels_last: int = 0, **attributes: Any) -> Tensor:
-    """As in a model that ORT has saved after optimising it."""
+    """QLinearConv as ORT saves it in an optimised model, where the channels may be last."""
     y = quantised_conv(move_axis(x, -1, 1) if channels_last else x, *operands, **attributes)
     return move_axis(y, 1, -1) if channels_last else y
 
@@ -136,7 +136,7 @@ def mat_mul_integer_to_float(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """Both scales broadcast against the result, so a vector goes by column in either place."""
+    """An exact product, scaled. Both scales broadcast, so either vector goes by column."""
     expect(a_scale.dtype == "float32", "its scales are not float32")
     sums = mat_mul_integer(*as_matrices(a, b), a_zero, b_zero)
     early, late = _around_the_bias(a_scale, b_scale, b) if bias else ([a_scale, b_scale], [])
@@ -184,5 +184,5 @@ def _around_the_bias(
 def dynamic_quantize_mat_mul(
     a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
-    codes, scale, zero = current().once((a, "dynamic"), lambda: dynamic_quantize_linear(a))
-    return mat_mul_integer_to_float(codes, b, scale, b_scale, zero, b_zero, bias)
+    levels, scale, zero = current().once((a, "dynamic"), lambda: dynamic_quantize_linear(a))
+    return mat_mul_integer_to_float(levels, b, scale, b_scale, zero, b_zero, bias)

@@ -7,9 +7,9 @@ from tvm_ep.compiler.frontend.ops.linear import as_matrices, mat_mul, without_ad
 from tvm_ep.compiler.frontend.ops.operands import axis_of, expect, expect_shape, supported_if
 from tvm_ep.compiler.frontend.ops.registry import lowers
 from tvm_ep.compiler.frontend.packed_weights import packed_source
-from tvm_ep.compiler.frontend.signature import NARROW, dtype_of
+from tvm_ep.compiler.frontend.signature import SUB_BYTE, dtype_of
 from tvm_ep.compiler.ir.dtypes import DTYPES
-from tvm_ep.compiler.ir.expr import Expr, const, larger, nearest_code, smaller, where
+from tvm_ep.compiler.ir.expr import Expr, const, larger, nearest_level, smaller, where
 from tvm_ep.compiler.ir.graph import Tensor, current, sizes, weight
 from tvm_ep.compiler.ir.products import Exact, convolve, matmul
 from tvm_ep.compiler.ir.quantised import (
@@ -22,7 +22,7 @@ from tvm_ep.compiler.ir.quantised import (
 from tvm_ep.compiler.ir.sizes import Size, ceildiv, ravel
 from tvm_ep.compiler.ir.tensors import (
     arithmetic,
-    as_half,
+    as_float16,
     cast,
     compute,
     filled,
@@ -36,7 +36,7 @@ from tvm_ep.compiler.ir.tensors import (
 )
 
 BYTES = ("uint8", "int8")
-_CODES = (*BYTES, "uint16", "int16")
+_LEVEL_TYPES = (*BYTES, "uint16", "int16")
 LONGEST_ROUNDED_BLOCK = 4096
 
 
@@ -64,26 +64,26 @@ def single(value: Tensor | None, dtype: str) -> Tensor:
     return reshape(value, ())
 
 
-def real(codes: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
-    """Of codes with one scale."""
-    return dequantise(Quantised.of(codes, single(scale, scale.dtype), single(zero, codes.dtype)))
+def real(levels: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    """The float32 values of levels that have one scale."""
+    return dequantise(Quantised.of(levels, single(scale, scale.dtype), single(zero, levels.dtype)))
 
 
-def coded(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: str) -> Tensor:
-    """With one scale. `dtype` is the format of the codes if they have no zero point."""
+def as_levels(x: Tensor, scale: Tensor, zero: Tensor | None, dtype: str) -> Tensor:
+    """Quantises with one scale. `dtype` is the format of the levels if they have no zero point."""
     return quantise(x, single(scale, scale.dtype), single(zero, dtype))
 
 
-def unsigned_codes(x: Tensor) -> tuple[Tensor, int]:
+def unsigned_levels(x: Tensor) -> tuple[Tensor, int]:
     """A weight of fewer than 8 bits as uint8, and what that has added. Kernels read it packed."""
     supported_if(x.recipe, f"only weights may be of the type {x.dtype}")
     kind, per_byte = DTYPES[x.dtype], 8 // DTYPES[x.dtype].bits
     shift = -kind.values[0]
     if (value := known_value(x)) is not None:
         zeros = pad_end(reshape(filled(0, "uint8"), [1] * x.rank), x.shape)
-        codes = arithmetic("add", zeros, filled(value + shift, "uint8"))
-        return codes, shift
-    made = precomputed(lambda code: (code.astype("int8") + shift).astype("uint8"), x)
+        levels = arithmetic("add", zeros, filled(value + shift, "uint8"))
+        return levels, shift
+    made = precomputed(lambda level: (level.astype("int8") + shift).astype("uint8"), x)
     if x.recipe and (source := packed_source(x.recipe)):  # so that a table can stay in its file
         packed, sign = weight(source), shift
     else:
@@ -93,27 +93,27 @@ def unsigned_codes(x: Tensor) -> tuple[Tensor, int]:
 
     def element(*index: Size) -> Expr:
         place = ravel(index, x.shape)
-        code = code_in(packed[place // per_byte], place % per_byte, kind.bits)
-        return code ^ sign if sign else code
+        level = level_in(packed[place // per_byte], place % per_byte, kind.bits)
+        return level ^ sign if sign else level
 
-    codes = compute(x.shape, element)
-    codes.recipe = made.recipe
-    return codes, shift
+    levels = compute(x.shape, element)
+    levels.recipe = made.recipe
+    return levels, shift
 
 
-def code_in(byte: Expr, place: Size, bits: int) -> Expr:
+def level_in(byte: Expr, place: Size, bits: int) -> Expr:
     return (byte.astype("int32") >> place * bits & (1 << bits) - 1).astype("uint8")
 
 
 def with_zero_points(x: Tensor, zero: Tensor | None) -> tuple[Tensor, Tensor, int]:
     """Codes and their zero points in a format that kernels read, and their bits if fewer than 8."""
-    if x.dtype not in NARROW:
+    if x.dtype not in SUB_BYTE:
         return x, zero or filled(0, x.dtype), 0
-    codes, shift = unsigned_codes(x)
+    levels, shift = unsigned_levels(x)
     if zero is None or known_value(zero) is not None:
         value = known_value(zero) if zero else 0
-        return codes, filled((value or 0) + shift, "uint8"), DTYPES[x.dtype].bits
-    return codes, unsigned_codes(zero)[0], DTYPES[x.dtype].bits
+        return levels, filled((value or 0) + shift, "uint8"), DTYPES[x.dtype].bits
+    return levels, unsigned_levels(zero)[0], DTYPES[x.dtype].bits
 
 
 @lowers("QuantizeLinear", "com.microsoft.QuantizeLinear", dtypes=("float32", "float16"))
@@ -130,7 +130,8 @@ def quantize_linear(
 ) -> Tensor:
     dtype = zero.dtype if zero else dtype_of(output_dtype) if output_dtype else "uint8"
     supported_if(
-        dtype in _CODES and scale.dtype == x.dtype, f"codes of type {dtype} are not supported"
+        dtype in _LEVEL_TYPES and scale.dtype == x.dtype,
+        f"levels of type {dtype} are not supported",
     )
 
     def spread(values: Tensor) -> Tensor:
@@ -143,7 +144,7 @@ def quantize_linear(
 
 @lowers(
     *("DequantizeLinear", "com.microsoft.DequantizeLinear"),
-    dtypes=(*_CODES, *NARROW, "int32"),
+    dtypes=(*_LEVEL_TYPES, *SUB_BYTE, "int32"),
     widens=False,
 )
 def dequantize_linear(
@@ -157,7 +158,7 @@ def dequantize_linear(
 ) -> Tensor:
     if zero:
         along(zero, x, axis, block_size)
-    codes, offset, bits = with_zero_points(x, zero)
+    levels, offset, bits = with_zero_points(x, zero)
     offset = along(offset, x, axis, block_size) if offset.rank else offset
     block_axis = axis_of(axis, x.rank) if block_size else 0
     # ORT makes such a matrix, and the product by it, a MatMulNBits at accuracy_level 4.
@@ -165,7 +166,7 @@ def dequantize_linear(
     rounds_rows &= current().settings.rounds_before_blocked_weights
     y = dequantise(
         Quantised.of(
-            *(codes, along(scale, x, axis, block_size), offset),
+            *(levels, along(scale, x, axis, block_size), offset),
             block=block_size,
             block_axis=block_axis,
             narrow_bits=bits,
@@ -173,7 +174,7 @@ def dequantize_linear(
         )
     )
     dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
-    return as_half(y) if dtype == "float16" and x.recipe else cast(y, dtype)
+    return as_float16(y) if dtype == "float16" and x.recipe else cast(y, dtype)
 
 
 @lowers("DynamicQuantizeLinear", dtypes=("float32",))
@@ -184,8 +185,8 @@ def dynamic_quantize_linear(x: Tensor) -> list[Tensor]:
     scale = pointwise(
         lambda a, b: where(b > a, (larger(b, 0) - smaller(a, 0)) / 255.0, 1), low, high
     )
-    zero = pointwise(lambda a, s: nearest_code(-smaller(a, 0) / s, const(0, "uint8")), low, scale)
-    return [pointwise(lambda v, s, z: nearest_code(v / s, z), x, scale, zero), scale, zero]
+    zero = pointwise(lambda a, s: nearest_level(-smaller(a, 0) / s, const(0, "uint8")), low, scale)
+    return [pointwise(lambda v, s, z: nearest_level(v / s, z), x, scale, zero), scale, zero]
 
 
 def by_row(values: Tensor | None, dtype: str) -> Tensor:
@@ -224,8 +225,8 @@ def real_matrices(
 @lowers("QLinearMatMul", dtypes=BYTES)
 def quantised_mat_mul(*operands: Tensor) -> Tensor:
     *inputs, scale, zero = operands
-    codes = coded(mat_mul(*real_matrices(*inputs)), scale, zero, zero.dtype)
-    return without_added_axes(codes, inputs[0], inputs[3])
+    levels = as_levels(mat_mul(*real_matrices(*inputs)), scale, zero, zero.dtype)
+    return without_added_axes(levels, inputs[0], inputs[3])
 
 
 @lowers("ConvInteger", dtypes=BYTES)
@@ -242,7 +243,7 @@ def conv_integer(
 
 
 def real_bias(bias: Tensor, a_scale: Tensor, b_scale: Tensor) -> Tensor:
-    """Of int32 codes, which have the scale of the product that they are added to."""
+    """The values of a bias of int32 levels, whose scale is that of the product that it joins."""
     scale = precomputed(Expr.__mul__, single(a_scale, "float32"), reshape(b_scale, (b_scale.size,)))
     bias = reshape(bias, (1,)) if bias.rank == 0 else bias
     return dequantise(Quantised.of(bias, scale, filled(0, "int32")))
@@ -253,4 +254,6 @@ def quantised_conv(*operands: Tensor, **attributes: Any) -> Tensor:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *rest = operands
     weights = dequantise(Quantised.of(w, along(w_scale, w, 0), along(w_zero, w, 0)))
     bias = real_bias(rest[0], x_scale, w_scale) if rest and rest[0] else None
-    return coded(conv(real(x, x_scale, x_zero), weights, bias, **attributes), scale, zero, x.dtype)
+    return as_levels(
+        conv(real(x, x_scale, x_zero), weights, bias, **attributes), scale, zero, x.dtype
+    )

@@ -27,7 +27,7 @@ _ACTIVATIONS: dict[str, tuple[int, Callable[..., Expr]]] = {
     "relu": (0, elementwise.relu),
     "tanh": (0, lambda x: apply("tanh", x)),
     "sigmoid": (0, lambda x: apply("sigmoid", x)),
-    "softsign": (0, lambda x: x / (abs(x) + 1.0)),
+    "softsign": (0, elementwise.softsign),
     "softplus": (0, elementwise.softplus),
     "leakyrelu": (1, lambda x, alpha: elementwise.leaky_relu(x, alpha=alpha)),
     "thresholdedrelu": (1, lambda x, alpha: elementwise.thresholded_relu(x, alpha=alpha)),
@@ -71,16 +71,16 @@ class _Layer:
         self.given = given = _Attributes(**attributes)
         expect(x.rank == r.rank == 3, "X or R is not of rank 3")
         x = move_axis(x, 0, given.layout)
-        (steps, batch, features), self.gates, self.dtype = x.shape, gates, x.dtype
+        (duration, batch, features), self.gates, self.dtype = x.shape, gates, x.dtype
         units = given.hidden_size or sizes().fixed(r.shape[2], "the hidden size")
         directions = 2 if given.direction == "bidirectional" else 1
         expect_shape(w, (directions, gates * units, features), "W")
         expect_shape(r, (directions, gates * units, units), "R")
         if bias:
             expect_shape(bias, (directions, 2 * gates * units), "B")
-        self.axes = tuple(map(Axis, (directions, steps, batch, units)))
+        self.axes = Axis(directions), Axis(duration), Axis(batch), Axis(units)
         self.direction, self.time, self.sequence, self.unit = self.axes
-        self.projected = matmul(reshape(x, (steps * batch, features)), move_axis(w, 1, 2))
+        self.projected = matmul(reshape(x, (duration * batch, features)), move_axis(w, 1, 2))
         self.recurrent, self.bias = move_axis(r, 1, 2), bias
 
     def by_gate(self, values: Tensor | None, number: int) -> Expr:
@@ -135,7 +135,7 @@ class _Layer:
     def run(
         self, lengths: Tensor | None, initial: Sequence[Tensor | None], *stages: Stage
     ) -> list[Tensor]:
-        directions, steps, batch, units = (axis.extent for axis in self.axes)
+        directions, duration, batch, units = (axis.extent for axis in self.axes)
         layout, at = self.given.layout, (self.direction, self.sequence, self.unit)
         starts = [const(0, self.dtype)] * (1 + max(n for s in stages for n, _ in s.updates))
         for number, given in enumerate(initial):
@@ -143,14 +143,15 @@ class _Layer:
                 given = move_axis(given, 0, layout)
                 expect_shape(given, (directions, batch, units), "an initial state")
                 starts[number] = given[at]
-        length = checked_lengths(lengths, batch, steps)(self.sequence) if lengths else lift(steps)
-        y = Tensor((steps, directions, batch, units), self.dtype)
+        length = (
+            checked_lengths(lengths, batch, duration)(self.sequence) if lengths else lift(duration)
+        )
+        y = Tensor((duration, directions, batch, units), self.dtype)
         ends = [Tensor((directions, batch, units), self.dtype) for _ in initial]
         is_reversed = self.direction if directions == 2 else int(self.given.direction == "reverse")
         states = tuple(starts), tuple(end[at] for end in ends)
         output = y[(self.time, *at)], state(0, self.dtype)
-        axes = self.direction, self.time, self.sequence, self.unit
-        current().add(Recurrence(*output, *axes, is_reversed, length, *states, stages))
+        current().add(Recurrence(*output, *self.axes, is_reversed, length, *states, stages))
         return [move_axis(y, 2, 0) if layout else y, *(move_axis(end, 0, layout) for end in ends)]
 
 
@@ -221,30 +222,30 @@ def lstm(
 
 @lowers("com.microsoft.DynamicQuantizeLSTM", dtypes=("float32",))
 def dynamic_quantize_lstm(*operands: Any, input_forget: int = 0, **attributes: Any) -> list[Tensor]:
-    """Its weights have the gates last. ORT gives a batch's states one scale; we give one each."""
+    """An LSTM whose 8-bit weights have the gates last. Each sequence's state gets its own scale."""
     x, w, r, bias, lengths, initial_h, initial_c, peepholes, w_scale, w_zero, r_scale, r_zero = (
         operands
     )
 
-    def by_direction(codes: Tensor, *values: Tensor) -> Quantised:
-        supported_if(all(each.recipe for each in (codes, *values)), "its weights are not constant")
-        expect(codes.rank == 3, "W or R is not of rank 3")
+    def by_direction(levels: Tensor, *values: Tensor) -> Quantised:
+        supported_if(all(each.recipe for each in (levels, *values)), "its weights are not constant")
+        expect(levels.rank == 3, "W or R is not of rank 3")
         for each in values:
             expect_shape(
                 each,
-                (codes.shape[0], codes.shape[2])[: max(each.rank, 1)],
+                (levels.shape[0], levels.shape[2])[: max(each.rank, 1)],
                 "a scale or a zero point",
             )
         scale, zero = (
-            reshape(each, (codes.shape[0], 1, each.size // codes.shape[0])) for each in values
+            reshape(each, (levels.shape[0], 1, each.size // levels.shape[0])) for each in values
         )
-        return Quantised(codes, scale, zero)
+        return Quantised(levels, scale, zero)
 
     weights = by_direction(w, w_scale, w_zero), by_direction(r, r_scale, r_zero)
     w, r = (move_axis(dequantise(each), 1, 2) for each in weights)
     layer = _Layer(4, real(*dynamic_quantize_linear(x)), w, r, bias, attributes)
     stage = dataclasses.replace(
-        _lstm_stage(layer, peepholes, input_forget), codes=weights[1].unsigned()
+        _lstm_stage(layer, peepholes, input_forget), levels=weights[1].unsigned()
     )
     return layer.run(lengths, [initial_h, initial_c], stage)
 

@@ -46,7 +46,7 @@ Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
 
 def mean(x: Tensor, axes: Sequence[int], term: Callable[[Expr], Expr] = lambda x: x) -> Tensor:
-    """Of nothing it is 0, as in ORT."""
+    """The mean of `term` of each element along the axes. That of nothing is 0, as in ORT."""
     count = maximum(product(x.shape[axis] for axis in set(axes)), 1)
     return pointwise(lambda total: total / count, reduced("add", x, axes, term))
 
@@ -69,7 +69,7 @@ def _plain(kind: str, term: Callable[[Expr], Expr] = lambda x: x) -> Reduction:
 
 
 def _holds_sizes(x: Tensor) -> bool:
-    """As a shape does. Their sum or product may be a size too, so it has to stay symbolic."""
+    """Whether a tensor holds sizes, as a shape does, whose sum or product must stay symbolic."""
     if x.content is None:
         return False
     numbers = [abs(n) for n in x.content.flat if isinstance(n, int) and n]
@@ -79,7 +79,7 @@ def _holds_sizes(x: Tensor) -> bool:
 
 
 def _saturating(reduction: Reduction, is_mean: bool = False) -> Reduction:
-    """ORT reduces integers in float64, so a result that overflows stops at the type's limit."""
+    """Makes a reduction of integers stop at the type's limit, as ORT's does, which uses float64."""
 
     def lower(x: Tensor, axes: Sequence[int]) -> Tensor:
         if x.dtype in FLOATS or _holds_sizes(x):
@@ -130,7 +130,7 @@ _register("ReduceMean", _saturating(mean, is_mean=True), NUMBERS)
 
 
 def position_of(kind: str, x: Tensor, axis: int, last: bool = False) -> Tensor:
-    """Of the "max" or "min" along an axis, which stays. A NaN is passed over unless it is first."""
+    """The index of the "max" or "min" along an axis, which stays. Only a first NaN wins."""
     size = x.shape[axis]
     sizes().require(size, 1, "the axis is empty")
     worst = identity_of(kind, x.dtype)
@@ -163,18 +163,18 @@ def _register_scan(name: str, kind: str) -> None:
     def lower(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
         along = axis_of(as_ints(axis, "axis")[0], x.rank)
         result, index = Tensor(x.shape, x.dtype), new_index(x.shape)
-        step = index[along]
+        position = index[along]
 
         def at(i: Size) -> tuple[Size, ...]:
             return replaced(index, along, x.shape[along] - 1 - i if reverse else i)
 
-        before, start = at(step - 1), const(kind == "mul", x.dtype)
+        before, start = at(position - 1), const(kind == "mul", x.dtype)
         if exclusive:
-            value = guarded(below(0, step), apply(kind, result[before], x[before]), start)
+            value = guarded(below(0, position), apply(kind, result[before], x[before]), start)
         else:
-            value = apply(kind, guarded(below(0, step), result[before], start), x[at(step)])
-        carried = step if isinstance(step, Axis) else None
-        current().add(Update(result[at(step)], value, axes_in(index), carried))
+            value = apply(kind, guarded(below(0, position), result[before], start), x[at(position)])
+        carried = position if isinstance(position, Axis) else None
+        current().add(Update(result[at(position)], value, axes_in(index), carried))
         return result
 
 

@@ -16,7 +16,7 @@ from tvm_ep.compiler.frontend.signature import ANY, FLOATS
 from tvm_ep.compiler.ir.assumptions import UnsupportedError
 from tvm_ep.compiler.ir.expr import Expr
 from tvm_ep.compiler.ir.graph import Tensor
-from tvm_ep.compiler.ir.tensors import as_half, cast, pointwise
+from tvm_ep.compiler.ir.tensors import as_float16, cast, pointwise
 from tvm_ep.runtime.host.lock import computed_once
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -59,7 +59,7 @@ class Operator:
         if any(outputs[len(results) :]):
             raise UnsupportedError(f"only the first {len(results)} of its outputs are supported")
         if self.widens and first and first.dtype == "float16":
-            results = [as_half(x) if x.dtype == "float32" else x for x in results]
+            results = [as_float16(x) if x.dtype == "float32" else x for x in results]
         return results
 
 

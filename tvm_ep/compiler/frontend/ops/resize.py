@@ -28,7 +28,7 @@ def _real(size: Size | float) -> Expr:
 
 @dataclass(frozen=True)
 class _Stretch:
-    """One axis."""
+    """How one axis is resized."""
 
     axis: int
     old: Size
@@ -84,19 +84,19 @@ _ROUNDINGS: dict[str, Callable[[Expr], Expr]] = {
 
 
 def _regular_sources(each: _Stretch, rounding: str) -> Callable[[Size], Size] | None:
-    """Where inputs are simply repeated or skipped, no table is needed, and so no gather."""
+    """Each output's input, if inputs are simply repeated or skipped. That needs no gather."""
     if not each.factor:
         return None
-    repeats, step = int(each.factor), int(1 / each.factor)
+    repeats, stride = int(each.factor), int(1 / each.factor)
     is_centred = each.transformation == "half_pixel" and rounding.startswith("round")
     if repeats == each.factor and each.new == each.old * repeats:
         starts_plain = rounding == "floor" or (repeats, rounding) == (2, "round_prefer_floor")
         is_plain = each.transformation == "asymmetric" and starts_plain
         return (lambda i: i // repeats) if is_plain or is_centred else None
-    if step * each.factor == 1 and step.bit_count() == 1 and each.new == each.old // step:
+    if stride * each.factor == 1 and stride.bit_count() == 1 and each.new == each.old // stride:
         if is_centred:  # halfway between two inputs
-            return lambda i: i * step + step // 2 - (rounding == "round_prefer_floor")
-        return (lambda i: i * step) if each.transformation == "asymmetric" else None
+            return lambda i: i * stride + stride // 2 - (rounding == "round_prefer_floor")
+        return (lambda i: i * stride) if each.transformation == "asymmetric" else None
     return None
 
 
@@ -139,7 +139,7 @@ class _Filter:
 def _filter(
     each: _Stretch, dtype: str, cubic: float | None, antialias: int, exclude_outside: int
 ) -> _Filter:
-    """Linear, or cubic with that coefficient."""
+    """The filter of an axis: linear, or cubic with that coefficient."""
     sharpness = 1.0
     if antialias:  # the filter widens as the image shrinks
         fixed = functools.partial(sizes().fixed, what="the scale")
@@ -172,7 +172,7 @@ def _filter(
 
 
 def _interpolate(x: Tensor, filters: Sequence[_Filter]) -> Tensor:
-    """Along all their axes, in one pass."""
+    """Applies the filters along all their axes, in one pass."""
 
     def element(index: Shape, rest: Sequence[_Filter]) -> Expr:
         if not rest:
@@ -193,7 +193,7 @@ def _interpolate(x: Tensor, filters: Sequence[_Filter]) -> Tensor:
 
 
 def _passes(stretches: Sequence[_Stretch], has_two_taps: bool) -> list[list[_Stretch]]:
-    """The last axis needs gathers, so it goes while the image is smallest."""
+    """The axes of each pass. The last axis needs gathers, so it goes on the smallest image."""
     shrinks = [each for each in stretches if each.may_shrink]
     grows = [[each] for each in stretches[::-1] if each not in shrinks]
     if has_two_taps and len(shrinks) == 2:

@@ -16,7 +16,7 @@ RowOfAngles = Callable[[Size, Size], Shape]
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, row_of: RowOfAngles, interleaved: int) -> Tensor:
-    """Of [batch, head, position, feature]. The tables have a column for each pair that turns."""
+    """Turns the features of [batch, head, position, feature]. Tables have a column a pair."""
     expect_shape(sin, cos.shape, "the cache of sines")
     half = cos.shape[-1]
     sizes().require(x.shape[3], 2 * half, "the caches of angles are wider than half a head")
@@ -105,7 +105,7 @@ def ort_rotary_embedding(
 
 
 def _rows_of_pairs(table: Tensor, pairs: int, head_size: Size) -> Tensor:
-    """A table may be as wide as half a head. ORT still reads it as rows of `pairs`, end to end."""
+    """A table of angles as ORT reads it: in rows of `pairs`, even if it is half a head wide."""
     rows, width = table.shape
     if width == pairs:
         return table

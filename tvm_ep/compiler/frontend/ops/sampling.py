@@ -14,7 +14,7 @@ from tvm_ep.compiler.ir.tensors import compute
 
 @dataclass(frozen=True)
 class _Neighbour:
-    """Along one axis, for each point of the grid."""
+    """A pixel beside each point of the grid, along one axis."""
 
     place: Tensor  # always on the image
     weight: Tensor
@@ -29,7 +29,7 @@ def _reflected(position: Expr, size: Expr, align_corners: int) -> Expr:
 def _neighbour(
     centres: Tensor, size: Size, side: int | None, padding_mode: str, align_corners: int
 ) -> _Neighbour:
-    """`side` is 0 for the one below, 1 for the one above, and None for the nearest."""
+    """The pixel below each centre if `side` is 0, above it if 1, and the nearest if None."""
     length = lift(size, centres.dtype)
 
     def position(*at: Size) -> Expr:

@@ -28,14 +28,14 @@ def slide(
     strides: Sequence[int],
     ceil_mode: int | None = None,
 ) -> list[Window]:
-    """Only a pool has a `ceil_mode`."""
+    """The window along each axis of an image. Only a pool has a `ceil_mode`."""
     is_pool = ceil_mode is not None
     rank = x.rank - 2
     expect(0 < rank == len(kernel) and min(kernel) > 0, "the kernel does not fit the input's rank")
     pads = per_axis(pads if auto_pad == "NOTSET" else (), 2 * rank, 0)
-    steps = zip(kernel, per_axis(strides, rank, 1), per_axis(dilations, rank, 1), strict=True)
+    by_axis = zip(kernel, per_axis(strides, rank, 1), per_axis(dilations, rank, 1), strict=True)
     windows = []
-    for axis, (taps, stride, dilation) in enumerate(steps):
+    for axis, (taps, stride, dilation) in enumerate(by_axis):
         size, reach = x.shape[2 + axis], (taps - 1) * dilation + 1
         padding: tuple[Size, Size] = pads[axis], pads[rank + axis]
         if auto_pad.startswith("SAME"):
