@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+LONGEST_SUM = 256
+"""Of floats in a row, whose roundings come to at most 1.6e-5 of the sum of their magnitudes."""
+
 
 @dataclass(frozen=True)
 class DType:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ep.runtime.program import narrow
+from tvm_ep.runtime.program import narrow, tap_bounds
 
 Array = np.ndarray[Any, Any]
 
@@ -105,6 +105,8 @@ _MAKE: dict[str, Callable[..., Array]] = {
     "bits": _bits,  # the same bytes, in another type and shape
     "pack": lambda recipe, codes: _bits(recipe, narrow.pack(codes, *recipe.argument)),
     "unpack": lambda recipe, packed: narrow.unpack(packed, *recipe.argument),
+    "tap bounds": lambda recipe, array: tap_bounds.bounds(array, *recipe.argument),
+    "ceiling of whole terms": lambda recipe, array: tap_bounds.ceiling(array),
     "bfloat16 pairs": lambda recipe, array: narrow.bfloat16_pairs(array),
     "balance": lambda recipe, array: narrow.balance(array, recipe.argument).reshape(recipe.shape),
     "int16 blocks": lambda recipe, array: narrow.int16_blocks(array, *recipe.argument),

@@ -1,11 +1,13 @@
 """Convolutions that keep their channels in planes, and which ones do."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.compiler.channel_orders import channels
+from tests.compiler.channel_orders import ORDERS, channels
 from tests.compiler.fuzz.scale import compiles
+from tests.numerics import check_terms
 from tests.support import Weight, check, check_node, node_model, parse, random
 
 
@@ -77,3 +79,19 @@ def test_one_pointwise_filter_is_a_plain_reduction():
 def test_grouped_filters_that_are_an_input_are_transposed_in_planes():
     with channels("in planes"):
         check_node("ConvTranspose", random(1, 2, 7, 5), random(2, 2, 4, 3), group=2, strides=[3, 2])
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(
+    ("image", "filters", "group"),
+    [
+        ((700, 5, 6), (1, 700, 3, 3), 1),
+        ((700, 4, 9), (7, 700, 3, 3), 1),
+        ((4, 33, 33), (4, 1, 31, 31), 4),
+    ],
+)
+def test_a_long_sum_of_equal_terms_does_not_drift(image, filters, group, order):
+    x, w = np.full((1, *image), 0.1, "float32"), Weight(np.full(filters, 0.7, "float32"))
+    model, feeds = node_model("Conv", x, w, group=group)
+    with channels(order):
+        check_terms(model, feeds, {"x0": random(*x.shape)})

@@ -14,9 +14,10 @@ from tvm_ep.compiler.cpu.formats.dots import Dot
 from tvm_ep.compiler.cpu.matmul.matmul import current_target
 from tvm_ep.compiler.cpu.matmul.pieces import finish, start_of
 from tvm_ep.compiler.ir.computation import Row
+from tvm_ep.compiler.ir.dtypes import LONGEST_SUM
 from tvm_ep.compiler.ir.expr import Expr, Pointer, Value, accumulator, const, inside, lift
 from tvm_ep.compiler.ir.graph import Tensor, current
-from tvm_ep.compiler.ir.sizes import Axis, Size, ceildiv, minimum, product, unravel
+from tvm_ep.compiler.ir.sizes import Axis, Size, bounds, ceildiv, minimum, product, unravel
 from tvm_ep.compiler.ir.tensors import in_row_major, move_axis, reshape
 from tvm_ep.compiler.ir.term import substitute
 from tvm_ep.compiler.ir.windows import Window, sources
@@ -74,6 +75,8 @@ class Depthwise(Kernel):
         sums = code.scratch(self.dot.accumulator, length * channels)
         table = code.scratch("int64", self.line_tap.extent * reach)
         start = start_of(code, self.pixel, self.inside_input, self.padding)
+        zeros = [const(0, sums.dtype)] * length
+        is_long = bounds(self.line_tap.extent * window.taps)[1] > LONGEST_SUM
         runs = code.shared([self.line.extent], ceildiv(outputs, length))
         with (
             code.flushing_denormals(),
@@ -86,9 +89,12 @@ class Depthwise(Kernel):
                     at = {self.line: line, self.line_tap: tap, self.column: column}
                     code.store(table[tap * reach + i], substitute(start, at))
             for channel in code.vectors(channels, width):
-                totals = code.variables([const(0, sums.dtype)] * length, channel)
+                totals = code.variables(zeros, channel)
                 with code.loop(self.line_tap.extent) as tap:
-                    self._add_line(code, totals, table + tap * reach, tap, channel)
+                    own = code.variables(zeros, channel) if is_long else totals
+                    self._add_line(code, own, table + tap * reach, tap, channel)
+                    for total, part in zip(totals, own, strict=True) if is_long else ():
+                        code.assign(total, total + part)
                 for i, total in enumerate(totals):
                     code.store(sums[i * channels + channel], total)
             with code.loop(minimum(length, outputs - run * length)) as i:

@@ -9,6 +9,7 @@ the gaps between the lines are thrown away.
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ from typing import TYPE_CHECKING
 from tvm_ep.compiler.backend import Kernel
 from tvm_ep.compiler.cpu.matmul.pieces import finish
 from tvm_ep.compiler.ir.computation import Row
+from tvm_ep.compiler.ir.dtypes import LONGEST_SUM
 from tvm_ep.compiler.ir.expr import (
     Expr,
     Pointer,
@@ -179,6 +181,7 @@ class Planar(Kernel):
         first_weight = substitute(address_of(self.weights.element), {self.weights.axis: 0})
         filter_pitch = stride(self.weights.element.args[1], self.filter)
         assert filter_pitch is not None
+        at_once = max(LONGEST_SUM // len(taps), 1) if self._layers * len(taps) > LONGEST_SUM else 0
         outer = self.image, self.group, self.slab
         grid = ceildiv(self.line.extent, block.lines), ceildiv(self.output.extent, block.columns)
         blocks = code.shared([*(a.extent for a in outer), *grid], ceildiv(filters, height))
@@ -200,13 +203,13 @@ class Planar(Kernel):
                 ]
                 if shares_lines(filters, self.line_window):
                     by_lines = _LineSums(
-                        down.places, self.window.taps, len(across.starts) * block.plane
+                        down.places, self.window.taps, len(across.starts) * block.plane, at_once
                     )
                     code.call(by_lines, lines, columns, block.pitch, self._layers, layer, *operands)
                 else:
                     for rows in sorted({height, filters % height or height}):
                         with code.when(below(count, rows + 1) & below(rows - 1, count)):
-                            routine = _Sums(rows, vectors, len(taps))
+                            routine = _Sums(rows, vectors, len(taps), at_once)
                             ahead = minimum(filters - first - rows, rows)
                             sizes = length, ahead, self._layers, layer, block.flat
                             code.call(routine, *sizes, *operands, *results)
@@ -282,6 +285,7 @@ class _Sums:
     filters: int
     vectors: int  # at once
     taps: int
+    layers_at_once: int
 
     def emit(self, code: CodeWriter, length: Size, *operands: Size) -> None:
         for first, count in _in_tiles(code, length, self.vectors):
@@ -295,28 +299,48 @@ class _Sums:
         )
         lane = code.lane(code.lanes, code.lanes)
         columns = [(first + vector) * code.lanes + lane for vector in range(vectors)]
-        totals = code.variables([const(0, "float32")] * (self.filters * vectors), lane)
         # About where these sums will be stored: those lines arrive while they are computed.
         for i, vector in itertools.product(
             range(self.filters), range(0, vectors, _LINE // code.lanes)
         ):
             start = results[0] + i * (results[1] - results[0])
             code.prefetch((Pointer(start, "float32") + (first + vector) * code.lanes).address)
-        matrix = Pointer(weights, "float32")
-        with code.loop(layers) as layer, code.loop(self.taps) as tap:
-            step = layer * self.taps + tap
+        matrix, kept = Pointer(weights, "float32"), Pointer(sums, "float32")
+        places = [kept[i * sums_pitch + j] for i in range(self.filters) for j in columns]
+        with (
+            _summing_layers(code, places, lane, layers, self.layers_at_once) as (layer, totals),
+            code.loop(self.taps) as tap,
+        ):
+            depth = layer * self.taps + tap
             distance = code.integer(Pointer(distances, "int64")[tap]) if self.taps > 1 else 0
             inputs = Pointer(staged, "float32") + (layer * layer_pitch + distance)
             pixels = code.variables([inputs[j] for j in columns])
             if self.filters > 1:  # the next tile's weights follow these
-                code.prefetch((matrix + filters_ahead * pitch + self.filters * step).address)
+                code.prefetch((matrix + filters_ahead * pitch + self.filters * depth).address)
             for i in range(self.filters):
-                weight = code.variable(matrix[i * pitch + step])
+                weight = code.variable(matrix[i * pitch + depth])
                 for pixel, total in zip(pixels, totals[i * vectors :], strict=False):
                     code.assign(total, fma(pixel, weight, total))
-        places = (i * sums_pitch + j for i in range(self.filters) for j in columns)
+
+
+@contextlib.contextmanager
+def _summing_layers(
+    code: CodeWriter, places: Sequence[Expr], lane: Size, layers: Size, at_once: int
+) -> Iterator[tuple[Size, list[Expr]]]:
+    """Loops over the layers, with registers whose sums end up in `places`.
+
+    Unless `at_once` is 0, the registers start afresh after that many, since a long sum drifts.
+    """
+    with code.loop(ceildiv(layers, at_once) if at_once else 1) as part:
+        totals = code.variables([const(0, "float32")] * len(places), lane)
+        count = minimum(layers - part * at_once, at_once) if at_once else layers
+        with code.loop(count, part * at_once) as layer:
+            yield layer, totals
+        with code.when(below(0, part)):  # All are read before any is stored, as they may overlap.
+            for place, total in zip(places, totals, strict=True):
+                code.assign(total, total + place)
         for place, total in zip(places, totals, strict=True):
-            code.store(Pointer(sums, "float32")[place], total)
+            code.store(place, total)
 
 
 @dataclass(frozen=True)
@@ -326,6 +350,7 @@ class _LineSums:
     line_taps: tuple[tuple[int, int], ...]  # as `Taps.places`
     taps: int  # along a line
     phase_pitch: int
+    layers_at_once: int
 
     def emit(self, code: CodeWriter, lines: Size, columns: Size, *operands: Size) -> None:
         for first, count in _in_tiles(code, lines, _MOST_VECTORS):
@@ -338,8 +363,11 @@ class _LineSums:
     ) -> None:
         pitch, layers, layer_pitch, staged, distances, weights, _, sums = operands
         lane, corner = code.lane(code.lanes, code.lanes), code.index(line * pitch + column)
-        totals = code.variables([const(0, "float32")] * count, lane)
-        with code.loop(layers) as layer, code.loop(self.taps) as tap:
+        places = [Pointer(sums, "float32")[corner + i * pitch + lane] for i in range(count)]
+        with (
+            _summing_layers(code, places, lane, layers, self.layers_at_once) as (layer, totals),
+            code.loop(self.taps) as tap,
+        ):
             first_phase, first_shift = self.line_taps[0]  # whose taps come first in the table
             distance = code.integer(Pointer(distances, "int64")[tap])
             distance -= first_phase * self.phase_pitch + first_shift * pitch
@@ -356,8 +384,6 @@ class _LineSums:
                 pixel = code.variable(inputs[phase * self.phase_pitch + i * pitch + lane])
                 for weight, total in uses[phase, i]:
                     code.assign(total, fma(pixel, weight, total))
-        for i, total in enumerate(totals):
-            code.store(Pointer(sums, "float32")[corner + i * pitch + lane], total)
 
 
 def _in_tiles(code: CodeWriter, length: Size, most: int) -> Iterator[tuple[Size, int]]:

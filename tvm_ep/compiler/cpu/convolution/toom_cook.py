@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tvm_ep.compiler.ir.expr import Expr, fma
 from tvm_ep.runtime.program.recipe import Array
+
+if TYPE_CHECKING:
+    from tvm_ep.compiler.tir.code import CodeWriter
 
 # By the size of a tile. Beside 0 and infinity, these points and their negatives round least.
 _POINTS = {1: (), 4: (1.0,), 6: (math.sqrt(0.5), math.sqrt(2)), 8: (1.0, 2.0, 0.5)}
@@ -51,12 +55,37 @@ class Transform:
         scales = [math.prod(p - q for q in points if q != p) for p in points]
         return np.asarray(self._powers(self.taps) / np.array([*scales, 1.0])[:, None])
 
+    @property
+    def _input_matrix(self) -> Array:
+        points = self._points
+        roots = [*([q for q in points if q != p] for p in points), points]
+        return np.array([np.pad(np.poly(r)[::-1], (0, len(points) - len(r))) for r in roots])
+
+    @property
+    def error_gain(self) -> float:
+        """The size of the products behind the worst output, if its own terms sum to 1."""
+        if self.size == 1:
+            return 1.0
+        squares = np.square(self.of_weights()).sum(1) * np.square(self._input_matrix).sum(1)
+        return math.sqrt((squares @ np.square(self._powers(self.outputs))).max()) / self.taps
+
+    def of_windows(self, values: Sequence[Expr]) -> list[Expr]:
+        """The sum of the inputs that each output sees. Neighbours share the sums of their pairs."""
+        sums = []
+        for first in range(self.outputs):
+            last = first + self.taps - 1
+            parts = [values[i] + values[i + 1] for i in range(first | 1, last, 2)]
+            if first % 2 == 0:
+                parts.append(values[first])
+            if last % 2 == 1:
+                parts.append(values[last])
+            sums.append(sum(parts[1:], parts[0]))
+        return sums
+
     def of_inputs(self, values: Sequence[Expr]) -> list[Expr]:
         if self.size == 1:
             return list(values)
-        points = self._points
-        roots = [*([q for q in points if q != p] for p in points), points]
-        rows = [np.pad(np.poly(each)[::-1], (0, len(points) - len(each))) for each in roots]
+        rows = self._input_matrix
         results = [_dot(rows[0], values)]
         for plus, minus in zip(rows[1:-1:2], rows[2:-1:2], strict=True):
             shared, flipped = _dot((plus + minus) / 2, values), _dot((plus - minus) / 2, values)
@@ -92,6 +121,23 @@ class WholeTransform(Transform):
 
     def of_products(self, values: Sequence[Expr]) -> list[Expr]:
         return super().of_products([*values[:-1], values[-1] * _DEFERRED[self.size]])
+
+
+def along_axes(
+    code: CodeWriter,
+    transforms: Sequence[Transform],
+    function: Callable[[Transform, Sequence[Expr]], list[Expr]],
+    values: Sequence[Expr],
+) -> list[Expr]:
+    """Applies a transform of lines along each axis of a tile, whose values are row by row."""
+    grid = np.empty(len(values), object)
+    grid[:] = code.variables(values)
+    grid = grid.reshape([each.size for each in transforms])
+    for each in transforms:  # each turn takes the first axis, and makes it the last
+        lines = grid.reshape(each.size, -1).T
+        results = [code.variables(function(each, list(line))) for line in lines]
+        grid = np.array(results, object).reshape(*grid.shape[1:], -1)
+    return list(grid.flat)
 
 
 def _scale(transforms: Sequence[Transform]) -> tuple[int, int]:

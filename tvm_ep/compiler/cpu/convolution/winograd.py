@@ -8,11 +8,8 @@ from typing import Any
 
 from tvm_ep.compiler.backend import Knobs, describe
 from tvm_ep.compiler.cpu.convolution.toom_cook import Transform, WholeTransform, largest_exact_sum
-from tvm_ep.compiler.cpu.convolution.winograd_kernels import (
-    MIDDLE_BYTE,
-    ByteWinograd,
-    FloatWinograd,
-)
+from tvm_ep.compiler.cpu.convolution.winograd_check import bounds_of, tiles_of_a_check
+from tvm_ep.compiler.cpu.convolution.winograd_kernels import MIDDLE_BYTE, Fallback, Winograd
 from tvm_ep.compiler.cpu.formats import dots, precision
 from tvm_ep.compiler.cpu.formats.arithmetic import Arithmetic
 from tvm_ep.compiler.cpu.matmul.matmul import current_target
@@ -22,10 +19,8 @@ from tvm_ep.compiler.ir.expr import (
     Expr,
     Value,
     accumulator,
-    guarded,
     inside,
     lift,
-    reduce,
 )
 from tvm_ep.compiler.ir.graph import Tensor, current, weight
 from tvm_ep.compiler.ir.sizes import (
@@ -33,6 +28,7 @@ from tvm_ep.compiler.ir.sizes import (
     Size,
     ceildiv,
     product,
+    round_up,
     typical,
     unravel,
 )
@@ -165,11 +161,14 @@ def convolve(
     pairs = list(zip(windows, transforms, strict=True))
     grid = [n for v, t in pairs for n in (ceildiv(v.outputs, t.outputs * v.dilation), v.dilation)]
     inner, outer = [t.outputs for t in transforms], [t.size for t in transforms]
-    extents = x.shape[0] * product(grid), product(inner), product(outer), channels, filters
+    # No check spans two images, so that neither's answer depends on the other.
+    tiles = round_up(product(grid), tiles_of_a_check(transforms) if x.dtype == "float32" else 1)
+    extents = x.shape[0] * tiles, product(inner), product(outer), channels, filters
     tile, corner, point, channel, filter_ = map(Axis, extents)
     group = Axis(groups)
     own_filter = group * filters + filter_
-    image, *place = unravel(tile, (x.shape[0], *grid))
+    image, number = unravel(tile, (x.shape[0], tiles))
+    place = unravel(number, (tiles, *grid[1:]))  # a spare tile lies beyond the first axis
     blocks = zip(pairs, place[::2], place[1::2], strict=True)
     origins = [block * t.outputs * v.dilation + phase for (v, t), block, phase in blocks]
     steps = zip(origins, unravel(corner, inner), windows, strict=True)
@@ -198,23 +197,16 @@ def convolve(
     if w.dtype == "int8":
         halves = DTYPES["int16"].values
         way = Arithmetic(dots.for_integers(current_target(), halves, halves), "int16")
-        current().add(ByteWinograd(**fields, arithmetic=way))
+        current().add(Winograd(**fields, arithmetic=way, fallback=None))
         sums = reshape(summed(cast(w, "int32"), range(1, w.rank)), (w.shape[0], *[1] * len(kernel)))
         return arithmetic("add", y, precomputed(Expr.__mul__, sums, filled(MIDDLE_BYTE, "int32")))
 
-    assert by_tap.recipe is not None
-    rarely_read = Recipe("rarely_read", by_tap.static_shape, by_tap.dtype, (by_tap.recipe,))
-    spare = in_row_major(weight(rarely_read))
-
-    def term(tap: Size, c: Size) -> Expr:
-        taps = unravel(tap, kernel)
-        source = sources(windows, outputs, taps)
-        pixel = guarded(inside(source, x.shape[2:]), x[(image, group * channels + c, *source)], 0)
-        return pixel * spare[(*taps, c, own_filter)]
-
+    direct = reshape(by_tap, (product(kernel), channels, w.shape[0]))
+    bounds, ceiling = bounds_of(direct, transforms)
+    of_check, of_taps = (Row(_by_group(each, groups)[group, 0, 0]) for each in (bounds, direct))
+    fallback = Fallback(of_check, of_taps, ceiling)
     way = _arithmetic(w, groups, transforms, Knobs(label))
-    direct = reduce("add", (product(kernel), channels), term)
-    current().add(FloatWinograd(**fields, arithmetic=way, direct=direct))
+    current().add(Winograd(**fields, arithmetic=way, fallback=fallback))
     return y
 
 
@@ -231,5 +223,10 @@ def _transformed(by_tap: Tensor, transforms: Sequence[Transform], groups: int) -
                 Recipe("transform", shape, by_tap.dtype, (by_tap.recipe,), tuple(matrix))
             )
         by_tap = move_axis(by_tap, 0, len(transforms) - 1)
-    *depth, filters = by_tap.shape
-    return move_axis(reshape(by_tap, (product(depth), groups, filters // groups)), 1, 0)
+    return _by_group(by_tap, groups)
+
+
+def _by_group(matrices: Tensor, groups: int) -> Tensor:
+    """[..., filter] as [group, all else, filter of the group]."""
+    *depth, filters = matrices.shape
+    return move_axis(reshape(matrices, (product(depth), groups, filters // groups)), 1, 0)

@@ -3,37 +3,35 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from tvm_ep.compiler.backend import Knobs
-from tvm_ep.compiler.cpu.convolution.toom_cook import Transform, undo_scales
+from tvm_ep.compiler.cpu.convolution.toom_cook import Transform, along_axes, undo_scales
+from tvm_ep.compiler.cpu.convolution.winograd_check import Check, tiles_of_a_check
 from tvm_ep.compiler.cpu.formats.arithmetic import Arithmetic
+from tvm_ep.compiler.cpu.formats.balancing import balanced
 from tvm_ep.compiler.cpu.formats.packing import as_lines
 from tvm_ep.compiler.cpu.formats.rounding import round_row
 from tvm_ep.compiler.cpu.kernel import TiledKernel
-from tvm_ep.compiler.cpu.matmul.microkernel import Span, Tile, point_at_rows
-from tvm_ep.compiler.cpu.matmul.pieces import Pixels, finish, panel_columns, shared_blocks
+from tvm_ep.compiler.cpu.matmul.microkernel import Span, Tile
+from tvm_ep.compiler.cpu.matmul.pieces import Block, finish, panel_columns, shared_blocks, start_of
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.computation import Row
-from tvm_ep.compiler.ir.expr import (
-    FALSE,
-    Expr,
-    Pointer,
-    address_of,
-    const,
-)
+from tvm_ep.compiler.ir.expr import FALSE, TRUE, Expr, Pointer, address_of, below, lift
 from tvm_ep.compiler.ir.sizes import (
     Axis,
     Size,
     ceildiv,
+    maximum,
+    minimum,
     product,
+    ravel,
     round_up,
+    unravel,
 )
 from tvm_ep.compiler.ir.term import substitute
 
@@ -41,14 +39,24 @@ if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
 _TILE_BLOCK = 24
+_FLOAT32 = Arithmetic.plain("float32")
 
 MIDDLE_BYTE = 128
 
-_Corners = Callable[[int], Iterator[tuple[dict[Axis, Size], Size]]]
+
+@dataclass(frozen=True)
+class Fallback:
+    """What a float convolution needs to check its tiles, and to compute those that fail."""
+
+    bounds: Row  # [group, matrix and channel, filter]; then its panels
+    weights: Row  # [group, tap and channel, filter]; then its panels
+    ceiling: Expr
 
 
 @dataclass(frozen=True)
 class Winograd(TiledKernel):
+    """Of floats; or the exact sums of uint8, less `MIDDLE_BYTE`, by int8, which need no check."""
+
     group: Axis
     tile: Axis
     corner: Axis  # an output's place in its tile
@@ -63,8 +71,10 @@ class Winograd(TiledKernel):
     padding: Expr
     label: str
     arithmetic: Arithmetic
+    fallback: Fallback | None
     register_tile: Tile | None = None
     tile_block: int = 0
+    factors: Row | None = None  # [group, point, channel], if the weights are balanced
 
     @property
     def takes_epilogue(self) -> bool:
@@ -73,10 +83,6 @@ class Winograd(TiledKernel):
     @property
     def nest(self) -> tuple[Axis, ...]:
         return self.tile, self.corner, self.group, self.filter
-
-    @property
-    def _points(self) -> int:
-        return math.prod(each.size for each in self.transforms)
 
     @property
     def work(self) -> Size:
@@ -93,152 +99,237 @@ class Winograd(TiledKernel):
 
     def scheduled(self, target: Target, knobs: Knobs) -> Winograd:
         tile = Tile.choose(target, self.arithmetic, self.filter.extent, knobs.get("vectors"))
-        lines = as_lines(self.weights.element.args[0], self.arithmetic, self._points)
+        matrices, factors = self.weights.element.args[0], None
+        if self.arithmetic.row_values == "int16":
+            stack = self.group.extent, self.point.extent
+            matrices, by_point = balanced(matrices, stack, self.channel.extent, ())
+            factors = Row(by_point[self.group, self.point, 0])
+        lines = as_lines(matrices, self.arithmetic, self.point.extent)
+        fallback, plain = self.fallback, Tile.tallest(target, _FLOAT32, tile.vectors, tile.lanes)
+        if fallback:
+            bounds, direct = (
+                Row(plain.pack(row.element.args[0])[self.group, 0, 0, 0])
+                for row in (fallback.bounds, fallback.weights)
+            )
+            fallback = Fallback(bounds, direct, fallback.ceiling)
         return dataclasses.replace(
             self,
             weights=Row(tile.pack(lines)[self.group, 0, 0, 0]),
+            fallback=fallback,
+            factors=factors,
             register_tile=tile,
             tile_block=knobs.get("tile_block") or _TILE_BLOCK,
         )
 
     def emit(self, code: CodeWriter) -> None:
-        tile, block, points = self.register_tile, self.tile_block, self._points
-        assert tile is not None
-        channels, filters = self.channel.extent, self.filter.extent
-        steps = self.arithmetic.steps(channels)
-        words = steps * self.arithmetic.row_step_bytes // 4
-        pitch = round_up(words, 2 * code.lanes) + code.lanes  # so that rows share no cache set
-        plane = block * pitch + code.lanes
-        inputs = code.scratch("float32", points * plane)
-        products = code.scratch(tile.dtype, block * points * tile.width)
-        results = code.scratch(tile.dtype, self.corner.extent * tile.width)
-        table = code.scratch("int64", block)
-        point_at_rows(code, table, inputs, pitch, block)
-        pixels = Pixels.declare(code, self.pixel, self.inside_input, self.point, self.padding)
-        blocks = shared_blocks(code, tile, self.group.extent, self.tile.extent, block, filters)
-        size = steps * tile.step_bytes
-        end = substitute(address_of(self.weights.element), {self.group: self.group.extent - 1})
-        end += ceildiv(filters, tile.width) * points * size
-        with code.flushing_denormals(tile.dtype != "int32"), blocks as run:
-            weights = substitute(address_of(self.weights.element), {self.group: run.batch})
+        assert self.register_tile is not None
+        writer = _BlockWriter(code, self, self.register_tile)
+        # Blocks hold whole checks, so that the answer does not depend on the number of tasks.
+        height = math.lcm(writer.tile.height, writer.together)
+        extents = self.group.extent, self.tile.extent, self.tile_block, self.filter.extent
+        blocks = shared_blocks(code, dataclasses.replace(writer.tile, height=height), *extents)
+        with code.flushing_denormals(self.fallback is not None), blocks as run:
+            writer.convolve(run)
+
+
+class _BlockWriter:
+    """Writes the code for a block of tiles. Its scratch serves one block after another."""
+
+    def __init__(self, code: CodeWriter, kernel: Winograd, tile: Tile) -> None:
+        self.code, self.kernel, self.tile = code, kernel, tile
+        transforms, block = kernel.transforms, kernel.tile_block
+        self.points = math.prod(each.size for each in transforms)
+        self.corners = math.prod(each.outputs for each in transforms)
+        self.together = tiles_of_a_check(transforms) if kernel.fallback else 1
+        self.steps = kernel.arithmetic.steps(kernel.channel.extent)
+        words = self.steps * kernel.arithmetic.row_step_bytes // 4
+        self.pitch = round_up(words, 2 * code.lanes) + code.lanes  # so that rows share no cache set
+        self.plane = block * self.pitch + code.lanes
+        self.start = start_of(code, kernel.pixel, kernel.inside_input, kernel.padding)
+        self.pixels = code.scratch("int64", block * self.points)  # so no loop minds the border
+        self.is_stored = code.scratch("int32", block * self.corners)
+        self.inputs = code.scratch("float32", self.points * self.plane)
+        self.table = code.scratch("int64", block)
+        self.products = code.scratch(tile.dtype, block * self.points * tile.width)
+        self.results = code.scratch(tile.dtype, self.corners * tile.width)
+        self.plain = Tile.tallest(code.target, _FLOAT32, tile.vectors, tile.lanes)
+
+    def convolve(self, run: Block) -> None:
+        code, kernel, tile = self.code, self.kernel, self.tile
+        self._locate(run)
+        flags, is_any_good = self._check(run, kernel.fallback) if kernel.fallback else (None, TRUE)
+        with code.when(is_any_good), code.loop(run.rows) as i:
+            self._transform(run, i)
+        with code.loop(run.panels, run.first_panel) as panel:
+
+            def is_good(i: Size) -> Expr:
+                place = panel * (kernel.tile_block // self.together) + i // self.together
+                return flags[place] > 0 if flags else TRUE
+
+            good = self._multiply(run, panel, is_good)
+            direct = self.results
+            if kernel.fallback:
+                direct = self._convolve_directly(run, panel, is_good, good, kernel.fallback)
+            done = code.variable(lift(0))  # The good tiles so far.
             with code.loop(run.rows) as i:
-                pixels.point(code, {self.group: run.batch, self.tile: run.first + i})
-                self._transform(code, pixels, inputs + i * pitch, plane)
-            with code.loop(run.panels, run.first_panel) as panel:
-                with code.loop(points) as point:
-                    start = weights + (panel * points + point) * size
-                    following = inputs + (point + 1) % points * plane
-                    next_inputs = Span(following.address, run.rows * pitch * 4)
-                    tile.multiply(
-                        code,
-                        table,
-                        run.rows,
-                        steps,
-                        start,
-                        products + point * tile.width,
-                        sums_stride=points * tile.width,
-                        skip_bytes=point * plane * 4,
-                        prefetched=(*Span(start, size).following(end).halves(), next_inputs),
-                    )
-                with code.loop(run.rows) as i:
-                    index = {self.group: run.batch, self.tile: run.first + i}
-                    corners = functools.partial(self._corners, code, tile, index, panel)
-                    own = products + i * points * tile.width
-                    self._turn_back(code, tile, own, results, corners)
-                    for at, place in corners(code.width_for(self.value, tile.width)):
-                        finish(code, self, at, results[place])
+                before = code.integer(done)
+                results = code.variable(
+                    lift((direct + (i - before) * self.corners * tile.width).address)
+                )
+                with code.when(is_good(i)):
+                    self._turn_back(self.products + before * self.points * tile.width)
+                    code.assign(results, lift(self.results.address))
+                    code.assign(done, done + 1)
+                self._finish(run, i, panel, Pointer(code.integer(results), tile.dtype))
 
-    def _transform(self, code: CodeWriter, pixels: Pixels, rows: Pointer, plane: Size) -> None:
-        """One tile's inputs, as a row in each point's plane."""
-        raise NotImplementedError
+    def _locate(self, run: Block) -> None:
+        """Finds each tile's pixels, and which of its corners are results."""
+        code, kernel = self.code, self.kernel
+        with code.loop(run.rows) as i:
+            at = {kernel.group: run.batch, kernel.tile: run.first + i}
+            for point in code.vectors(self.points, code.lanes // 2):
+                start = substitute(self.start, at | {kernel.point: point})
+                code.store(self.pixels[i * self.points + point], start)
+            for corner in code.vectors(self.corners, code.lanes // 2):
+                flag = substitute(kernel.is_stored, at | {kernel.corner: corner})
+                code.store(self.is_stored[i * self.corners + corner], flag.astype("int32"))
 
-    def _turn_back(
-        self, code: CodeWriter, tile: Tile, products: Pointer, results: Pointer, corners: _Corners
-    ) -> None:
-        """One tile's products, as a panel's width of results for each of its corners."""
-        raise NotImplementedError
+    def _panel(self, matrices: Row, run: Block, panel: Size, size: Size) -> tuple[Size, Size]:
+        """The address of a panel of `size` bytes, and that of the end of all the groups' panels."""
+        kernel, first = self.kernel, address_of(matrices.element)
+        end = substitute(first, {kernel.group: kernel.group.extent - 1})
+        end += ceildiv(kernel.filter.extent, self.tile.width) * size
+        return substitute(first, {kernel.group: run.batch}) + panel * size, end
 
-    def _along_axes(self, code: CodeWriter, values: Sequence[Expr], inputs: bool) -> list[Expr]:
-        grid = np.empty(len(values), object)
-        grid[:] = code.variables(values)
-        grid = grid.reshape([each.size for each in self.transforms])
-        for each in self.transforms:  # each turn takes the first axis, and makes it the last
-            transform = each.of_inputs if inputs else each.of_products
-            lines = [
-                code.variables(transform(list(line))) for line in grid.reshape(each.size, -1).T
-            ]
-            grid = np.array(lines, object).reshape(*grid.shape[1:], -1)
-        return list(grid.flat)
+    def _check(self, run: Block, fallback: Fallback) -> tuple[Pointer, Expr]:
+        """For each panel and check, whether it has passed; and whether any has."""
+        code, kernel = self.code, self.kernel
+        channels, checks = kernel.channel.extent, kernel.tile_block // self.together
+        check = Check.declare(code, kernel.transforms, self.plain, channels, kernel.tile_block)
+        flags = code.scratch("int32", ceildiv(kernel.filter.extent, self.tile.width) * checks)
+        check.measure(self.pixels, self.is_stored, run.rows, fallback.ceiling)
+        is_any_good = code.variable(FALSE)
+        with code.loop(run.panels, run.first_panel) as panel:
+            span = self._panel(fallback.bounds, run, panel, 2 * channels * self.plain.line_bytes)
+            has_passed = check.judge(run.rows, *span, flags + panel * checks)
+            code.assign(is_any_good, is_any_good | has_passed)
+        return flags, is_any_good
 
-    def _corners(
-        self, code: CodeWriter, tile: Tile, index: dict[Axis, Size], panel: Size, width: int
-    ) -> Iterator[tuple[dict[Axis, Size], Size]]:
-        """Each vector of a tile's outputs: its index, and its place among the results."""
-        first, count = panel_columns(tile, self.filter.extent, panel)
-        with code.loop(self.corner.extent) as corner:
-            at = index | {self.corner: corner}
-            with code.when(substitute(self.is_stored, at)):
-                for j in code.vectors(count, width):
-                    yield at | {self.filter: first + j}, corner * tile.width + j
-
-
-@dataclass(frozen=True)
-class FloatWinograd(Winograd):
-    """A tile mixes its pixels, so a NaN or an infinity would spread through it.
-
-    A tile whose results are not finite is therefore computed again, directly.
-    """
-
-    direct: Expr = FALSE
-
-    def _transform(self, code: CodeWriter, pixels: Pixels, rows: Pointer, plane: Size) -> None:
-        channels, points, way = self.channel.extent, self._points, self.arithmetic
-        floats, pitch = rows, plane
-        if way.row_values:
+    def _transform(self, run: Block, i: Size) -> None:
+        """Leaves a tile's transformed inputs, as a row in each point's plane."""
+        code, kernel, way = self.code, self.kernel, self.kernel.arithmetic
+        channels, dtype = kernel.channel.extent, kernel.pixel.element.dtype
+        rows = self.inputs + i * self.pitch
+        transformed, width = rows, code.lanes
+        pitch: Size = self.plane
+        if dtype == "uint8":
+            transformed, pitch, width = Pointer(rows.address, "int16"), 2 * pitch, 2 * width
+        elif way.row_values:
             pitch = round_up(channels, code.lanes)
-            floats = code.scratch("float32", points * pitch)
-        for channel in code.vectors(channels):
-            values = [pixels.row(code, point)[channel] for point in range(points)]
-            for number, value in enumerate(self._along_axes(code, values, inputs=True)):
-                code.store(floats[number * pitch + channel], value)
+            transformed = code.scratch("float32", self.points * pitch)
+        for channel in code.vectors(channels, width):
+            starts = (code.integer(self.pixels[i * self.points + p]) for p in range(self.points))
+            values = [Pointer(start, dtype)[channel] for start in starts]
+            if dtype == "uint8":
+                values = [value.astype("int16") - MIDDLE_BYTE for value in values]
+            values = along_axes(code, kernel.transforms, Transform.of_inputs, values)
+            for number, value in enumerate(values):
+                code.store(transformed[number * pitch + channel], value)
         if way.row_values:
             assert isinstance(channels, int)
-            with code.loop(points) as point:
-                source, row = floats + point * pitch, rows + point * plane
-                round_row(code, way, source.address, channels, row.address)
+            with code.loop(self.points) as point:
+                source, row = transformed + point * pitch, rows + point * self.plane
+                factors = substitute(kernel.factors, {kernel.group: run.batch, kernel.point: point})
+                round_row(code, way, source.address, channels, row.address, factors)
 
-    def _turn_back(
-        self, code: CodeWriter, tile: Tile, products: Pointer, results: Pointer, corners: _Corners
-    ) -> None:
-        lane = code.lane(tile.lanes, tile.lanes)
-        total = code.variable(const(0, results.dtype), lane)
-        for j in code.masked_vectors(tile.width, lane):
-            values = [products[point * tile.width + j] for point in range(self._points)]
-            outputs = self._along_axes(code, values, inputs=False)
-            for corner, value in enumerate(outputs):
-                code.store(results[corner * tile.width + j], value)
-            code.assign(total, total + sum(outputs[1:], outputs[0]))
-        with code.when(~(abs(code.across("add", total)) < math.inf)):
-            for at, place in corners(code.lanes):
-                code.store(results[place], substitute(self.direct, at))
+    def _multiply(self, run: Block, panel: Size, is_good: Callable[[Size], Expr]) -> Size:
+        """Leaves the products of the good tiles, one after another. Returns their number."""
+        code, tile, points = self.code, self.tile, self.points
+        count = code.variable(lift(0))
+        with code.loop(run.rows) as i, code.when(is_good(i)):
+            row = self.inputs + i * self.pitch
+            code.store(self.table[code.integer(count)], lift(row.address))
+            code.assign(count, count + 1)
+        good, size = code.integer(count), self.steps * tile.step_bytes
+        weights, end = self._panel(self.kernel.weights, run, panel, points * size)
+        with code.when(below(0, good)), code.loop(points) as point:
+            own = Span(weights + point * size, size)
+            following = self.inputs + (point + 1) % points * self.plane
+            next_inputs = Span(following.address, run.rows * self.pitch * 4)
+            tile.multiply(
+                code,
+                self.table,
+                good,
+                self.steps,
+                own.address,
+                self.products + point * tile.width,
+                sums_stride=points * tile.width,
+                skip_bytes=point * self.plane * 4,
+                prefetched=(*own.following(end).halves(), next_inputs),
+            )
+        return good
 
+    def _convolve_directly(
+        self,
+        run: Block,
+        panel: Size,
+        is_good: Callable[[Size], Expr],
+        good: Size,
+        fallback: Fallback,
+    ) -> Pointer:
+        """Returns the results of the other tiles, one after another, by corner and filter."""
+        code, kernel, plain = self.code, self.kernel, self.plain
+        taps, outputs, sizes = zip(
+            *((each.taps, each.outputs, each.size) for each in kernel.transforms), strict=True
+        )
+        room, channels = kernel.tile_block * self.corners, kernel.channel.extent
+        table = code.scratch("int64", math.prod(taps) * room)
+        sums, size = code.scratch("float32", room * plain.width), channels * plain.line_bytes
+        weights, end = self._panel(fallback.weights, run, panel, math.prod(taps) * size)
+        bundle = maximum(code.target.cache_bytes // 4 // size, 1)  # Taps that stay in the cache.
+        with code.when(below(good, run.rows)):
+            count = code.variable(lift(0))
+            with code.loop(run.rows) as i, code.when(~is_good(i)):
+                with code.loop(math.prod(taps)) as tap:
+                    rows = table + tap * room + code.integer(count)
+                    pixels = self.pixels + i * self.points + ravel(unravel(tap, taps), sizes)
+                    for corner, place in enumerate(itertools.product(*map(range, outputs))):
+                        code.store(rows[corner], pixels[ravel(place, sizes)])
+                code.assign(count, count + self.corners)
+            with code.loop(ceildiv(math.prod(taps), bundle)) as number:
+                tap, own_taps = number * bundle, minimum(math.prod(taps) - number * bundle, bundle)
+                own = Span(weights + tap * size, own_taps * size)
+                plain.multiply(
+                    code,
+                    table + tap * room,
+                    code.integer(count),
+                    channels,
+                    own.address,
+                    sums,
+                    taps=own_taps,
+                    table_stride=room,
+                    accumulate=number,
+                    prefetched=[own.following(end).part(part, 3) for part in range(3)],
+                )
+        return sums
 
-@dataclass(frozen=True)
-class ByteWinograd(Winograd):
-    """The exact sums of uint8, less `MIDDLE_BYTE`, by int8. Transformed, both fit 16 bits."""
-
-    def _transform(self, code: CodeWriter, pixels: Pixels, rows: Pointer, plane: Size) -> None:
-        halves = Pointer(rows.address, "int16")
-        for channel in code.vectors(self.channel.extent, 2 * code.lanes):
-            values = [pixels.row(code, point)[channel] for point in range(self._points)]
-            centred = [value.astype("int16") - MIDDLE_BYTE for value in values]
-            for number, value in enumerate(self._along_axes(code, centred, inputs=True)):
-                code.store(halves[number * 2 * plane + channel], value)
-
-    def _turn_back(
-        self, code: CodeWriter, tile: Tile, products: Pointer, results: Pointer, corners: _Corners
-    ) -> None:
+    def _turn_back(self, products: Pointer) -> None:
+        """Leaves one tile's results: a panel's width of them for each of its corners."""
+        code, tile, transforms = self.code, self.tile, self.kernel.transforms
         for j in code.vectors(tile.width, tile.lanes):
-            values = [products[point * tile.width + j] for point in range(self._points)]
-            for corner, value in enumerate(self._along_axes(code, values, inputs=False)):
-                code.store(results[corner * tile.width + j], undo_scales(value, self.transforms))
+            values = [products[point * tile.width + j] for point in range(self.points)]
+            values = along_axes(code, transforms, type(transforms[0]).of_products, values)
+            for corner, value in enumerate(values):
+                result = value if value.is_float else undo_scales(value, transforms)
+                code.store(self.results[corner * tile.width + j], result)
+
+    def _finish(self, run: Block, i: Size, panel: Size, results: Pointer) -> None:
+        code, kernel, width = self.code, self.kernel, self.tile.width
+        first, count = panel_columns(self.tile, kernel.filter.extent, panel)
+        with (
+            code.loop(self.corners) as corner,
+            code.when(self.is_stored[i * self.corners + corner] > 0),
+        ):
+            at = {kernel.group: run.batch, kernel.tile: run.first + i, kernel.corner: corner}
+            for j in code.vectors(count, code.width_for(kernel.value, width)):
+                finish(code, kernel, at | {kernel.filter: first + j}, results[corner * width + j])
