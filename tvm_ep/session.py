@@ -134,8 +134,6 @@ def create(
             if link.option_error:
                 raise OptionError(link.option_error) from None
             raise
-    if link.provider:
-        interruptions.unswallowed(link.provider.pack_weights)
     return link.provider
 
 

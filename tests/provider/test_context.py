@@ -349,7 +349,7 @@ def kept_context(tmp_path, version):
 def test_a_context_of_each_format_still_runs(tmp_path, version, trust):
     files = kept_context(tmp_path, version)
     session = load(*files, rows(3), rows(20), on_cpu=["Binarizer"], trust_context=trust)
-    assert not used_stored_code(session)  # theirs is of an older ABI
+    assert used_stored_code(session) == (trust and version > 2)  # older code is of another ABI
 
 
 @pytest.mark.parametrize("version", range(1, archive.FORMAT_VERSION + 1))

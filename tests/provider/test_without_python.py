@@ -131,10 +131,10 @@ def test_a_size_of_one_and_an_empty_past_need_no_compile(open_alone, tmp_path):
     assert_agrees(session, model, *runs)
 
 
-@pytest.mark.parametrize(("version", "cause"), [(1, "older format 1"), (2, "for ABI 1")])
-def test_an_old_context_names_the_command_that_upgrades_it(open_alone, tmp_path, version, cause):
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_old_context_names_the_command_that_upgrades_it(open_alone, tmp_path, version):
     path, original = kept_context(tmp_path, version)
-    with pytest.raises(InvalidGraph, match=f"{cause}.*{COMMAND}MODEL_ctx.onnx"):
+    with pytest.raises(InvalidGraph, match=f"older format {version}.*{COMMAND}MODEL_ctx.onnx"):
         open_alone(path)
     compile_models([path], path.parent)
     assert_agrees(open_alone(path), original, rows(7))

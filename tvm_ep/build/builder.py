@@ -37,7 +37,6 @@ class Builder:
         self._for_export = for_export
         self._may_compile = may_compile
         self._cache = Cache(options.cache_dir)
-        self.scratch_folders = self._cache.scratch_folders
 
     def claims(
         self, model: onnx.ModelProto, obstacles: Mapping[int, str], *, is_model: bool, greedy: bool

@@ -19,7 +19,7 @@ _AGAIN = "make it again with `tvm-ep compile MODEL.onnx -o DIR"
 @dataclass(frozen=True)
 class StoredWeight:
     name: str
-    form: Recipe  # reversible
+    form: Recipe  # from whose result the weight can be recovered
     blob: str
 
 

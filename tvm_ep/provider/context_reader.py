@@ -31,7 +31,7 @@ from tvm_ep.runtime.program.recipe import Array, Recipe
 from tvm_ep.runtime.storage import records
 from tvm_ep.runtime.storage.archive import Archive
 from tvm_ep.runtime.storage.digest import digest
-from tvm_ep.runtime.weights import store
+from tvm_ep.runtime.weights import store, unpacking
 from tvm_ep.runtime.weights.weights import Weight
 
 logger = logging.getLogger(__name__)
@@ -253,11 +253,13 @@ def _map_side_file(path: Path) -> _Payload:
 
 def _load_weights(stored: Sequence[StoredWeight], payload: _Payload) -> dict[str, Weight]:
     for weight in stored:
-        if not weight.form.is_reversible or list(weight.form.sources()) != [weight.name]:
+        if weight.name not in unpacking.recoverable(weight.form):
             raise ValueError(f"the form of {weight.name} cannot be undone")
     arrays = _arrays([(weight.blob, weight.form) for weight in stored], payload)
     return {
-        weight.name: Weight(weight.form, array, digest(weight.blob, repr(weight.form)))
+        weight.name: Weight(
+            weight.name, weight.form, array, digest(weight.blob, repr(weight.form), weight.name)
+        )
         for weight, array in zip(stored, arrays, strict=True)
     }
 
@@ -278,9 +280,7 @@ def _check_weights(graph: onnx.GraphProto, stored: StoredPartition) -> None:
     weights = {weight.name: weight.form for weight in stored.weights}
     for tensor in graph.initializer:
         if not tensor.HasField("raw_data") and tensor.name not in stored.late_weights:
-            source = weights[tensor.name]
-            while source.operands:
-                source = source.operands[0]
+            source = unpacking.source_in(weights[tensor.name], tensor.name)
             kind = onnx.TensorProto.DataType.Name(tensor.data_type)
             per_element = {"INT4": 2, "INT2": 4}.get(kind.removeprefix("U"), 1)  # of bytes
             if math.prod(source.shape) != -(-math.prod(tensor.dims) // per_element):

@@ -24,20 +24,15 @@ if TYPE_CHECKING:
 
 
 class LazyProvider:
-    def __init__(
-        self, name: str, config: SessionConfig, native: Handle, threads: int, packs_later: bool
-    ) -> None:
-        """`threads` is the size of the session's pool, or 0 if that is not known.
-
-        `packs_later` promises a call of `pack_weights` once ORT has created the session.
-        """
+    def __init__(self, name: str, config: SessionConfig, native: Handle, threads: int) -> None:
+        """`threads` is the size of the session's pool, or 0 if that is not known."""
         given = config.provider_options(name)
         with forks_held_off():  # it may import
             self._options = options = Options.parse(given)
         warn_about_retired(given)
         self._config = config
         self._native = shim.NativeProvider(native)
-        self._threads, self._packs_later = threads, packs_later
+        self._threads = threads
         shim.configure(native, threads, options.set_output_zero_copy, options.trust_context)
 
         self._lock = ProcessLock()
@@ -52,10 +47,6 @@ class LazyProvider:
 
     def report(self) -> "Report":
         return self._whole().report()
-
-    def pack_weights(self) -> None:
-        if self._provider:
-            self._provider.pack_weights()
 
     def get_capability(self, graph: Handle, support: Handle) -> None:
         if not self._loaded and not self._claim_in_shim(graph, support):
@@ -102,9 +93,7 @@ class LazyProvider:
                         "it, load a model from `tvm-ep compile` with trust_context=true"
                     ) from error
 
-                provider = Provider(
-                    self._options, self._config, self._native, self._threads, self._packs_later
-                )
+                provider = Provider(self._options, self._config, self._native, self._threads)
                 if self._loaded:
                     provider.adopt(self._offered, self._loaded)
                 self._provider = provider

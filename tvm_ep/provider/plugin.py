@@ -40,7 +40,6 @@ class Link:
     """Joins a session to its provider, which ORT creates out of the session's sight."""
 
     threads: int = 0  # ORT does not tell a provider the size of its pool
-    packs_later: bool = False  # whether the session will call `Provider.pack_weights`
     provider: LazyProvider | None = None
     option_error: str | None = None
 
@@ -48,7 +47,7 @@ class Link:
 @contextlib.contextmanager
 def linking(threads: int) -> Iterator[Link]:
     """For the session that this thread creates in the block."""
-    _this_thread.link = link = Link(threads, packs_later=True)
+    _this_thread.link = link = Link(threads)
     try:
         yield link
     finally:
@@ -81,7 +80,7 @@ def _create_provider(name: str, session_options: Handle, native: Handle) -> Call
 
     def create() -> None:
         config = SessionConfig(session_options)
-        made.append(LazyProvider(name, config, native, link.threads, link.packs_later))
+        made.append(LazyProvider(name, config, native, link.threads))
 
     if failure := _attempt(create, link):  # ORT would ignore it now, so it answers the next call
         return lambda *call: api.status(*failure)

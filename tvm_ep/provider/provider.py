@@ -1,7 +1,6 @@
 """One session's provider: what it tells ORT when offered a graph, and when asked to compile."""
 
 import ctypes
-import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,8 +30,7 @@ from tvm_ep.provider.session_config import SessionConfig
 from tvm_ep.report import Report
 from tvm_ep.runtime.storage.digest import has_tvm
 from tvm_ep.runtime.tuning import tuning_log
-from tvm_ep.runtime.weights import store
-from tvm_ep.runtime.weights.weights import set_aside, settle
+from tvm_ep.runtime.weights.weights import settle
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +49,6 @@ class Provider:
         config: SessionConfig,
         native: shim.NativeProvider,
         threads: int,
-        packs_later: bool,
     ) -> None:
         self._options = options
         knobs = tuning_log.knobs_for(options.tuning_file_path, options.target, threads)
@@ -72,8 +69,6 @@ class Provider:
         self._host = Host(native, self._builder)
         self._placement = placement.Placement()
         self.partitions: list[Partition] = []
-        self._packs_later = packs_later and not self._writer
-        self._unpacked: list[Partition] = []
         # ORT compiles what we claimed in a graph before it offers the next one.
         self._claims = Claims((), (), b"")
         self._is_main_graph = False
@@ -97,17 +92,6 @@ class Provider:
         ours = dict(loaded)
         claims = _claim_contexts([name in ours for name, _ in offered])
         self._placement.record_main(onnx.GraphProto(node=nodes), claims, partitions=0)
-
-    def pack_weights(self) -> None:
-        """ORT has freed its copy of the weights by now, so the two are never in memory together."""
-        if self._unpacked:
-            store.return_free_memory()
-        while self._unpacked:
-            partition = self._unpacked.pop()
-            first, folders = partition.compiled, self._builder.scratch_folders()
-            weights = settle(first.weights, first.entry.weights, folders)
-            partition.compiled = dataclasses.replace(first, weights=weights)
-            partition.prepare()
 
     def get_capability(self, handle: Handle, support: Handle) -> None:
         parent = api.get("Graph_GetParentNode", handle)
@@ -148,7 +132,7 @@ class Provider:
             for handle, node in zip(graphs, fused_handles, strict=True)
         ]
         model_path = api.text("Graph_GetModelPath", graphs[0])
-        if is_context := context_reader.is_ours(parts[0].model.graph.node[0]):
+        if context_reader.is_ours(parts[0].model.graph.node[0]):
             reader = context_reader.ContextReader(
                 model_path, self._config, self._options, self._settings
             )
@@ -160,9 +144,7 @@ class Provider:
             Partition(len(self.partitions) + index, compiled[index], fused[index], self._host)
             for index in range(count)
         ]
-        if self._packs_later and not is_context:
-            self._unpacked += partitions
-        elif not self._writer:
+        if not self._writer:
             for partition in partitions:
                 partition.prepare()
         else:
@@ -287,8 +269,7 @@ class Provider:
                 for name, info in part.weights.items()
                 if name not in late
             }
-            keep = set_aside if self._packs_later else settle
-            weights = keep(borrowed, entry.weights, self._builder.scratch_folders())
+            weights = settle(borrowed, entry.weights, exactly=self._writer is not None)
             compiled.append(Compiled(part.model, weights, late, (Code(code, entry),)))
         return compiled
 

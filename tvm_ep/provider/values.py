@@ -16,7 +16,7 @@ from tvm_ep.provider import ort_api as api
 from tvm_ep.provider.names import as_text
 from tvm_ep.provider.ort_api import Handle
 from tvm_ep.runtime.program.recipe import Array
-from tvm_ep.runtime.weights.weight_files import find_in_file
+from tvm_ep.runtime.weights.external_data import find_in_file
 from tvm_ep.runtime.weights.weights import Weight
 
 _TENSOR = 1  # of ORT's ONNXType

@@ -5,8 +5,8 @@ from tests.support import random
 from tvm_ep.errors import TvmEpError
 from tvm_ep.runtime.program.program import ALIGNMENT
 from tvm_ep.runtime.program.recipe import Recipe
-from tvm_ep.runtime.weights.weight_files import find_in_file
-from tvm_ep.runtime.weights.weights import Weight, pack, set_aside, settle
+from tvm_ep.runtime.weights.external_data import find_in_file
+from tvm_ep.runtime.weights.weights import Weight, pack, settle
 
 
 def source(name, shape):
@@ -64,34 +64,22 @@ def test_a_freed_weight_leaves_its_neighbours_intact():
         np.testing.assert_array_equal(weight.array, arrays[name])
 
 
-def test_an_original_that_no_kernel_reads_is_kept_in_a_file_without_a_name(tmp_path):
-    original = random(100, 100)
-    recipes = [doubled(source("w", (100, 100)))]
-    borrowed = original.copy()
-    settled = settle({"w": Weight.of("w", borrowed)}, recipes, [tmp_path / "absent", tmp_path])
-    borrowed[...] = np.nan
-    assert settled["w"].file and not list(tmp_path.iterdir())
-    packed, later = pack([*recipes, transposed(source("w", (100, 100)))], settled, {})
-    np.testing.assert_array_equal(packed, 2 * original)
-    np.testing.assert_array_equal(later, original.T)
+def halved(recipe):
+    return Recipe("cast", recipe.shape, "float16", (recipe,))
 
 
-def test_without_a_folder_that_can_take_it_a_weight_stays_in_memory(tmp_path):
-    original = random(100, 100)
-    settled = settle({"w": Weight.of("w", original)}, [], [tmp_path / "absent"])
-    assert not settled["w"].file and not np.shares_memory(settled["w"].array, original)
-    np.testing.assert_array_equal(settled["w"].array, original)
-
-
-def test_weights_that_are_set_aside_are_packed_from_their_files(tmp_path):
-    arrays = {"large": random(100, 100), "small": random(3, 5)}
-    recipes = [transposed(source(name, array.shape)) for name, array in arrays.items()]
-    aside = set_aside({k: Weight.of(k, array) for k, array in arrays.items()}, recipes, [tmp_path])
-    assert [bool(weight.file) for weight in aside.values()] == [True, False]
-    settled = settle(aside, recipes, [tmp_path])
-    assert not any(weight.file for weight in settled.values())
-    for packed, array in zip(pack(recipes, settled, {}), arrays.values(), strict=True):
-        np.testing.assert_array_equal(packed, array.T)
+def test_a_weight_that_is_only_rounded_is_held_rounded_and_never_passes_for_exact():
+    original, whole = random(3, 5), source("w", (3, 5))
+    weights = {"w": Weight.of("w", original)}
+    rounded = settle(weights, [halved(whole)])
+    (from_rounded,) = pack([doubled(whole)], rounded, {})
+    assert rounded["w"].array.dtype == np.float16
+    np.testing.assert_array_equal(from_rounded, 2 * original.astype(np.float16))
+    for exact in (
+        settle(weights, [halved(whole)], exactly=True),
+        settle(weights, [halved(whole), doubled(whole)]),
+    ):
+        np.testing.assert_array_equal(pack([doubled(whole)], exact, {})[0], 2 * original)
 
 
 def test_a_file_that_does_not_hold_the_array_is_not_used(tmp_path):

@@ -6,7 +6,7 @@
 
 #include "stored.h"
 
-enum { FORMAT_VERSION = 2, HEADER_BYTES = 64, ROW_BYTES = NAME_BYTES + 3 * 8 };
+enum { FORMAT_VERSION = 3, HEADER_BYTES = 64, ROW_BYTES = NAME_BYTES + 3 * 8 };
 enum { STRETCH = 8 << 20 }; /* bytes, and a multiple of any page's size */
 static const char MAGIC[8] = "TVMEP\r\n";
 
@@ -62,8 +62,9 @@ bool archive_open(Bytes file, Archive *archive, Problem *problem) {
   if (version > FORMAT_VERSION)
     return complain(problem, "it has the newer format %zu; upgrade tvm_ep", version);
   if (version < FORMAT_VERSION)
-    return complain(problem, "it has the older format %zu; upgrade it with "
-                             "`tvm-ep compile MODEL_ctx.onnx -o DIR`", version);
+    return complain(problem, "it has the older format %zu; compile it again with "
+                             "`tvm-ep compile MODEL_ctx.onnx -o DIR`, which does not need the "
+                             "original model", version);
   if (file.size < size)
     return complain(problem, "it is cut short, at %zu of %zu bytes", file.size, size);
 

@@ -15,7 +15,7 @@ from tvm_ep.runtime.program.program import ALIGNMENT
 from tvm_ep.runtime.program.recipe import Array
 from tvm_ep.runtime.storage.digest import as_bytes, digest
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """Covers all that is stored: this layout, the records, and what a recipe's steps mean."""
 
 _MAGIC = b"TVMEP\r\n\0"
@@ -83,8 +83,8 @@ class Archive:
         if len(data) < size:
             raise FormatError(f"it is cut short, at {len(data)} of {size} bytes")
         index, count = data[size - index_size : size], _SEAL.unpack(seal)[0]
-        seals = {1: digest(index).encode(), 2: _seal(index, count)}
-        if (size, seal) != (len(data), seals.get(version)):
+        expected = _seal(index, count) if version > 1 else digest(index).encode()
+        if version < 1 or (size, seal) != (len(data), expected):
             raise FormatError("it was altered: its header does not match its index")
 
         self.version: int = version

@@ -84,15 +84,6 @@ class Cache:
                 self._write(key, value)
             return value
 
-    def scratch_folders(self) -> list[Path]:
-        """For files without a name, best first. With the cache off, nothing goes to a disk."""
-        folders = []
-        if self._limit:
-            folders.append(self._folder)
-            with contextlib.suppress(OSError):
-                folders.append(Path(tempfile.gettempdir()))
-        return folders
-
     def _path(self, key: str) -> Path:
         return self._folder / f"{key}{_SUFFIX}"
 

@@ -1,7 +1,6 @@
 """The process's packed weights. Equal ones are held once, for as long as some session uses them."""
 
 import contextlib
-import ctypes
 import math
 import mmap
 import weakref
@@ -38,10 +37,6 @@ def nbytes(shape: tuple[int, ...], dtype: str) -> int:
     return math.prod(shape) * np.dtype(dtype).itemsize
 
 
-def has(key: str) -> bool:
-    return key in _arrays
-
-
 def fetch(requests: Iterable[Request]) -> list[Array]:
     """Dense, aligned arrays, which are shared and must never be written."""
     requests = list(requests)
@@ -50,12 +45,6 @@ def fetch(requests: Iterable[Request]) -> list[Array]:
     largest_first = sorted(requests, key=lambda request: -request.nbytes)
     arrays = {request.key: _fetch(request, slab) for request in largest_first}
     return [arrays[request.key] for request in requests]
-
-
-def return_free_memory() -> None:
-    """malloc keeps what was freed in small pieces, as most of ORT's copy of the weights is."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def share(key: str, array: Array) -> Array:

@@ -1,14 +1,9 @@
-"""Arrays that are mapped from files, and so take memory only for the pages in use.
-
-The file is either a model's external data, or one without a name that lives as long as its array.
-"""
+"""Weights mapped from a model's external data, which take memory only for the pages in use."""
 
 import ctypes
 import mmap
 import os
-import shutil
 import weakref
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +13,6 @@ from tvm_ep.errors import TvmEpError
 from tvm_ep.runtime.program.recipe import Array
 from tvm_ep.runtime.storage.digest import as_bytes
 
-_LEFT_FREE = 256 << 20  # bytes of a disk, for its other users
 _SAMPLE = 4096  # bytes
 
 # Python's own mmap would hold a file descriptor for each array.
@@ -35,7 +29,7 @@ class MappedArray:
     """`array` must never be written."""
 
     array: Array
-    path: Path | None  # of external data
+    path: Path
     status: os.stat_result
 
     def drop_pages(self) -> None:
@@ -48,7 +42,7 @@ class MappedArray:
     def require_unchanged(self) -> None:
         """A file that was deleted or replaced is still intact here. One written over is not."""
         try:
-            now = self.path.stat() if self.path else self.status
+            now = self.path.stat()
         except OSError:
             return
         was = self.status
@@ -68,25 +62,11 @@ def find_in_file(array: Array, path: Path, offset: int) -> MappedArray | None:
         return None
     ours, theirs = as_bytes(mapped.array), as_bytes(array)
     is_same = ours[:_SAMPLE] == theirs[:_SAMPLE] and ours[-_SAMPLE:] == theirs[-_SAMPLE:]
+    mapped.drop_pages()
     return mapped if is_same else None
 
 
-def write_to_file(array: Array, folders: Sequence[Path]) -> MappedArray | None:
-    """A copy in the first folder that can take it, or None."""
-    for folder in folders:
-        try:
-            if shutil.disk_usage(folder).free < array.nbytes + _LEFT_FREE:
-                continue
-            with open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600), "wb") as file:
-                file.write(as_bytes(array))
-                file.flush()
-                return _map(file.fileno(), 0, array, None)
-        except OSError:
-            continue
-    return None
-
-
-def _map(file: int, offset: int, like: Array, path: Path | None) -> MappedArray:
+def _map(file: int, offset: int, like: Array, path: Path) -> MappedArray:
     status, before = os.fstat(file), offset % mmap.PAGESIZE
     if not 0 <= offset <= status.st_size - like.nbytes:
         raise OSError("the file is too short")
