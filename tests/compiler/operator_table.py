@@ -47,7 +47,7 @@ _REFUSALS = {
     ),
     "`Dropout` that may be training": 'Dropout(x, "", flag)',
     "`BatchNormalization` in training": "BatchNormalization<training_mode=1>(x)",
-    "`If` whose sides differ in shape; they run on TVM": f"If<{_BRANCHES}>(flag)",
+    "`If` whose sides differ in rank; they run on TVM": f"If<{_BRANCHES}>(flag)",
 }
 
 

@@ -8,6 +8,7 @@ from tvm_ep.compiler.cpu.convolution import convolution
 from tvm_ep.compiler.cpu.convolution.channel_order import use_planar_kernels
 from tvm_ep.compiler.cpu.declining import reason_to_decline
 from tvm_ep.compiler.cpu.kernel import TiledKernel
+from tvm_ep.compiler.cpu.linear_attention import StripsThroughTime
 from tvm_ep.compiler.cpu.loops.loops import SerialCheck, SerialUpdate, VectorLoops
 from tvm_ep.compiler.cpu.matmul import matmul
 from tvm_ep.compiler.cpu.matmul.gemm import Gemm
@@ -19,6 +20,7 @@ from tvm_ep.compiler.cpu.top_k import InsertionTopK
 from tvm_ep.compiler.ir.attention import Attention, Softmax
 from tvm_ep.compiler.ir.computation import Computation
 from tvm_ep.compiler.ir.graph import Graph, Tensor, TensorOperation
+from tvm_ep.compiler.ir.linear_attention import LinearAttention
 from tvm_ep.compiler.ir.loops import Check, Loops, Update
 from tvm_ep.compiler.ir.products import Convolution, Exact, MatMul, TransposedConvolution
 from tvm_ep.compiler.ir.quantised import BlockedMatMul
@@ -31,6 +33,7 @@ _KERNELS: dict[type[Computation], type[Kernel]] = {
     Attention: BlockedAttention,
     CarryOver: CopyUnlessInPlace,
     Check: SerialCheck,
+    LinearAttention: StripsThroughTime,
     Loops: VectorLoops,
     Recurrence: TimeLoop,
     Softmax: RowSoftmax,

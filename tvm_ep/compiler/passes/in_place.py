@@ -15,6 +15,7 @@ from typing import Any
 from tvm_ep.compiler.ir.computation import Computation, rows_within
 from tvm_ep.compiler.ir.expr import Expr
 from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, loads
+from tvm_ep.compiler.ir.linear_attention import LinearAttention
 from tvm_ep.compiler.ir.loops import Loops, Update
 from tvm_ep.compiler.ir.products import Product
 from tvm_ep.compiler.ir.sizes import Size
@@ -179,7 +180,7 @@ def _likeness(a: str, b: str) -> int:
 
 def _replaces_each_element(step: Computation, state: Tensor) -> bool:
     """Other kinds of step may store an element twice."""
-    if not isinstance(step, Loops | Product):
+    if not isinstance(step, Loops | Product | LinearAttention):
         return False
     if any(row.element.args[0] is state for row in rows_within(step)):
         return False

@@ -125,6 +125,9 @@ def _is_view(value: Expr) -> bool:
     inner = [term for term in walk(value) if isinstance(term, Expr)]
     if value.op == "load":
         return is_rearrangement(value)
+    if value.op == "guarded" and not value.args[0].axes and not loads(value.args[0]):
+        # The sizes of the run choose one of two weights, as an If does among rotary tables.
+        return all(is_rearrangement(side) and side.args[0].is_weight for side in value.args[1:])
     return not any(term.op in ("load", "reduce") for term in inner) and len(inner) <= _CHEAP
 
 

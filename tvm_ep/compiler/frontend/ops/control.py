@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from tvm_ep.compiler.frontend.ops.operands import as_sizes, supported_if
 from tvm_ep.compiler.frontend.ops.registry import lowers
 from tvm_ep.compiler.ir.assumptions import MismatchError
-from tvm_ep.compiler.ir.expr import guarded
+from tvm_ep.compiler.ir.expr import below, guarded
 from tvm_ep.compiler.ir.graph import Tensor, current, sizes
-from tvm_ep.compiler.ir.sizes import Size
+from tvm_ep.compiler.ir.sizes import Size, maximum
 from tvm_ep.compiler.ir.tensors import check, compute, copy, reshape
 
 
@@ -36,7 +36,7 @@ def if_(condition: Tensor, *, then_branch: Body, else_branch: Body) -> list[Tens
                 if not sizes().has_example or (not side and not sides):
                     raise
                 _fail_if_taken(flag, side, error)
-    results = [_either(flag, *pair) for pair in zip(sides[0], sides[-1], strict=True)]
+    results = [_either(flag, truth, *pair) for pair in zip(sides[0], sides[-1], strict=True)]
     if not all(result.is_static for result in results):
         # Other inputs may give the sides different shapes, and their variant must know the side.
         as_sizes(condition, "condition")
@@ -62,6 +62,14 @@ def _branch(flag: Tensor, side: bool, truth: Size | None) -> Iterator[None]:
         graph.branch, graph.sizes.is_reached = outer, is_reached
 
 
-def _either(flag: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    supported_if(a.shape == b.shape, "its branches give different shapes")
-    return compute(a.shape, lambda *index: guarded(flag[()], a[index], b[index]))
+def _either(flag: Tensor, truth: Size | None, a: Tensor, b: Tensor) -> Tensor:
+    """The result of the side that is taken. A planned condition chooses its sizes too."""
+    if truth is None:
+        supported_if(a.shape == b.shape, "its branches give different shapes, and data decides")
+        return compute(a.shape, lambda *index: guarded(flag[()], a[index], b[index]))
+    supported_if(a.rank == b.rank, "its branches give different ranks")
+    shape = [
+        x if x == y else maximum(truth * x + (1 - truth) * y, 0)
+        for x, y in zip(a.shape, b.shape, strict=True)
+    ]
+    return compute(shape, lambda *index: guarded(below(0, truth), a[index], b[index]))

@@ -1,15 +1,19 @@
 """Rotary position embeddings, as ONNX and as ORT spell them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
 
 from tvm_ep.compiler.frontend.ops.heads import join_heads, split_heads
 from tvm_ep.compiler.frontend.ops.indexing import checked
 from tvm_ep.compiler.frontend.ops.operands import expect, expect_shape, scalar, supported_if
 from tvm_ep.compiler.frontend.ops.registry import lowers
-from tvm_ep.compiler.ir.expr import Expr, below, guarded, lift
-from tvm_ep.compiler.ir.graph import Tensor, sizes
+from tvm_ep.compiler.ir.expr import Expr, below, guarded, lift, where
+from tvm_ep.compiler.ir.graph import Tensor, current, sizes
 from tvm_ep.compiler.ir.sizes import Shape, Size
-from tvm_ep.compiler.ir.tensors import check, compute, reshape
+from tvm_ep.compiler.ir.tensors import check, compute, constant, reshape
+from tvm_ep.runtime.program.recipe import Array
 
 RowOfAngles = Callable[[Size, Size], Shape]
 """From a sequence and a position in it, to the index of a row in the tables of cos and sin."""
@@ -114,3 +118,61 @@ def _rows_of_pairs(table: Tensor, pairs: int, head_size: Size) -> Tensor:
     sizes().require(width, pairs, "rotary_embedding_dim is larger than a head")
     flat = reshape(table, (table.size,))
     return compute((rows, pairs), lambda row, pair: flat[row * pairs + pair])
+
+
+@lowers("com.microsoft.MRotaryEmbedding", dtypes=("float32", "float16"))
+def multimodal_rotary_embedding(
+    x: Tensor,
+    positions: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    mrope_section: Sequence[int],
+    mrope_layout: int = 0,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: int = 0,
+    scale: float = 1.0,
+) -> Tensor:
+    """A token has three positions, and each pair of features takes its angle from one of them."""
+    supported_if(not is_packed_batching, "packed batching is not supported")
+    expect(x.rank in (3, 4) and cos.rank == 2, "the input or a cache has the wrong rank")
+    expect(len(mrope_section) == 3 and min(mrope_section) >= 0, "mrope_section is not 3 counts")
+    expect(mrope_layout in (0, 1), "mrope_layout is neither 0 nor 1")
+    pairs = sum(mrope_section)
+    by_head = split_heads(x, num_heads or x.shape[2] // (2 * pairs))
+    batch, _, length, width = by_head.shape
+    sizes().same(
+        rotary_embedding_dim or width, 2 * pairs, "what turns and twice mrope_section's sum"
+    )
+    expect_shape(positions, (3, batch, length), "position_ids")
+    expect_shape(sin, cos.shape, "the cache of sines")
+    sections = constant(_sections_of_pairs(mrope_section, mrope_layout))
+
+    def angles() -> list[Tensor]:
+        check(positions, lambda position: position < 0, "position {value} is negative")
+        lookup = checked(positions, cos.shape[0])
+
+        def element(table: Tensor, sequence: Size, position: Size, pair: Size) -> Expr:
+            first, second, third = (table[lookup((n, sequence, position)), pair] for n in range(3))
+            return (
+                where(sections[pair] < 1, first, where(sections[pair] < 2, second, third)) * scale
+            )
+
+        tables = (_rows_of_pairs(table, pairs, width) for table in (cos, sin))
+        return [compute((batch, length, pairs), partial(element, table)) for table in tables]
+
+    # The queries and the keys of every layer turn by the same angles.
+    key = positions, cos, sin, tuple(mrope_section), mrope_layout, scale, width
+    cosines, sines = current().once(key, angles)
+    y = rotate(by_head, cosines, sines, lambda *index: index, interleaved)
+    return y if x.rank == 4 else join_heads(y)
+
+
+def _sections_of_pairs(counts: Sequence[int], is_interleaved: int) -> Array:
+    """Which of a token's three positions each pair of features turns by."""
+    if not is_interleaved:
+        return np.repeat(np.arange(3, dtype="int32"), counts)
+    pairs = np.arange(sum(counts), dtype="int32")
+    return np.where(pairs < 3 * np.take(counts, pairs % 3), pairs % 3, 0)
