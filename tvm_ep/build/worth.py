@@ -44,5 +44,5 @@ def _gain(verdict: Verdict) -> float:
     if verdict.trivial or not verdict.computations:
         return 0
     is_loop = all(isinstance(each, Loops) for each in verdict.computations)
-    elements = typical(verdict.computations[-1].store.args[0].size)
+    elements = typical(verdict.computations[-1].result.size)
     return elements * (_GAIN_OF_A_LOOP if is_loop else _GAIN_OF_A_PRODUCT)

@@ -15,9 +15,9 @@ from tvm_ep.compiler.passes.fusions import fuse
 from tvm_ep.compiler.passes.in_place import scatter_into_outputs, update_in_place
 from tvm_ep.compiler.passes.inline import inline
 from tvm_ep.compiler.passes.layout import lay_out
-from tvm_ep.compiler.passes.narrowing import narrow
 from tvm_ep.compiler.passes.prune import prune
 from tvm_ep.compiler.passes.quantisation import move_scales
+from tvm_ep.compiler.passes.restriction import restrict
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.compiler.tvm_import import import_tvm
 from tvm_ep.errors import CompileError, TvmEpError
@@ -32,7 +32,7 @@ def passes_for(backend: Backend) -> tuple[Callable[[Graph], None], ...]:
     return (
         move_scales,  # before pruning, as it reads scales and zero points that nothing else may
         prune,
-        narrow,
+        restrict,
         backend.choose_algorithms,
         prune,
         scatter_into_outputs,

@@ -27,7 +27,7 @@ from tests.support import run_in_place, tvm_session
 from tvm_ep.compiler import pipeline
 
 OPTIONAL_PASSES = (
-    "narrow",
+    "restrict",
     "scatter_into_outputs",
     "fuse_epilogues",
     "fuse",

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.compiler.fuzz.scale import examples
 from tvm_ep.compiler.ir import sizes
-from tvm_ep.compiler.ir.expr import below
+from tvm_ep.compiler.ir.expr import Constant, below
 from tvm_ep.compiler.ir.sizes import Axis, Polynomial, SizeFunction, Symbol
 from tvm_ep.compiler.ir.tensors import regroup
 
@@ -80,7 +80,7 @@ def test_what_is_proved_of_a_size_is_true(tree, values):
     assert low <= value <= high
     assert value >= 0 or not sizes.never_negative(size)
     test = below(size, 0)
-    is_below = test.args[0] if test.op == "const" else evaluate(test.args[0], values) < 0
+    is_below = test.value if isinstance(test, Constant) else evaluate(test.size, values) < 0
     assert is_below == (value < 0)
 
 

@@ -3,6 +3,7 @@
 from tvm_ep.compiler.cpu.convolution.planar_phases import can_convolve
 from tvm_ep.compiler.cpu.top_k import LARGEST_K
 from tvm_ep.compiler.ir.computation import Computation
+from tvm_ep.compiler.ir.expr import Load, Operation
 from tvm_ep.compiler.ir.loops import Loops
 from tvm_ep.compiler.ir.products import TransposedConvolution
 from tvm_ep.compiler.ir.sizes import bounds, typical
@@ -21,10 +22,10 @@ def reason_to_decline(computation: Computation) -> str:
             is_depthwise = groups >= _FEW_GROUPS and w.shape[:2] == (groups, 1)
             if is_depthwise and not can_convolve(windows):
                 return "ORT is faster when it is depthwise, with gaps between its taps"
-        case Loops(store=store, value=value) if typical(store.args[0].size) >= _WORTH_A_PARTITION:
-            is_alone = all(getattr(operand, "op", "") == "load" for operand in value.args)
-            if value.op in ("exp", "tanh") and value.dtype == "float64" and is_alone:
-                return "ORT is faster in float64"
-            if value.op == "rem" and value.is_float:
-                return "ORT is faster at a float's remainder"
+        case Loops() if typical(computation.result.size) >= _WORTH_A_PARTITION:
+            match computation.value:
+                case Operation("exp" | "tanh", (Load(),), dtype="float64"):
+                    return "ORT is faster in float64"
+                case Operation("rem", is_float=True):
+                    return "ORT is faster at a float's remainder"
     return ""

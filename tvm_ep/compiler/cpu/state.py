@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Kernel
 from tvm_ep.compiler.cpu.loops.loops import VectorLoops
-from tvm_ep.compiler.ir.expr import address_of, lift
+from tvm_ep.compiler.ir.expr import Load, address_of, lift
 from tvm_ep.compiler.ir.sizes import Size, maximum, minimum, product
 from tvm_ep.compiler.ir.state import CarryOver, StoreRows
 from tvm_ep.compiler.ir.term import substitute
@@ -23,9 +23,8 @@ class CopyUnlessInPlace(CarryOver, VectorLoops):
     @property
     def work(self) -> Size:
         """A state that keeps its size is likely in place, and then not worth waking a thread."""
-        size: Size = self.store.args[0].size
-        grows = minimum(maximum(size - self.original.args[0].size, 0), 1)
-        return size * grows * _COST_OF_A_COPY
+        grows = minimum(maximum(self.result.size - Load.of(self.original).tensor.size, 0), 1)
+        return self.result.size * grows * _COST_OF_A_COPY
 
     def emit(self, code: CodeWriter) -> None:
         gap = address_of(self.store) - address_of(self.original)

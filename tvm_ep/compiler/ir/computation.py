@@ -1,10 +1,16 @@
 """What a step computes, as the passes see it. It has no tile, panel or task in it."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-from tvm_ep.compiler.ir.expr import Expr
-from tvm_ep.compiler.ir.sizes import Axis, Size
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tvm_ep.compiler.ir.expr import Expr, Load
+from tvm_ep.compiler.ir.sizes import Axis, Shape, Size
 from tvm_ep.compiler.ir.term import Term, parts
+
+if TYPE_CHECKING:
+    from tvm_ep.compiler.ir.graph import Tensor
 
 
 @dataclass(frozen=True)
@@ -17,16 +23,29 @@ class Row:
     element: Expr
     axis: Axis | None = None
 
+    @property
+    def tensor(self) -> Tensor:
+        return Load.of(self.element).tensor
+
 
 @dataclass(frozen=True)
 class Computation:
     """It sets the element `store` to `value`, for each index of its own axes.
 
-    Passes rewrite all the expressions in its fields.
+    Passes rewrite all the expressions in its fields. While a kernel's code is written, each `Load`
+    in them is a `Read`, so there are no tensors or indices to ask for.
     """
 
     store: Expr
     value: Expr
+
+    @property
+    def result(self) -> Tensor:
+        return Load.of(self.store).tensor
+
+    @property
+    def result_index(self) -> Shape:
+        return Load.of(self.store).index
 
     @property
     def takes_epilogue(self) -> bool:
@@ -52,7 +71,7 @@ class Computation:
 
 
 def rows_within(item: object) -> list[Row]:
-    """However deep in its fields they are."""
+    """All the rows of a computation, however deep in its fields they are."""
     if isinstance(item, Row):
         return [item]
     return [] if isinstance(item, Term) else [r for part in parts(item) for r in rows_within(part)]

@@ -1,17 +1,23 @@
-"""Scalar expressions: what one element of a tensor is. Float arithmetic is never rearranged."""
+"""Scalar expressions: what one element of a tensor is."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Union
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Union
 
 import numpy as np
 
 from tvm_ep.compiler.ir.dtypes import DTYPES
-from tvm_ep.compiler.ir.sizes import Axis, Size, Sym, axes_of, never_negative
-from tvm_ep.compiler.ir.term import Term, interned, rewrite, walk
+from tvm_ep.compiler.ir.sizes import Axis, Shape, Size, Sym, axes_of, never_negative
+from tvm_ep.compiler.ir.term import Term, find, interned, replace_terms
 
+if TYPE_CHECKING:
+    from tvm_ep.compiler.ir.graph import Tensor
+
+Fields = ParamSpec("Fields")
+Kind = TypeVar("Kind", bound="Expr")
 Value = Union["Expr", Sym, bool, int, float]
 
 ROUNDER = 1.5 * 2**23
@@ -20,46 +26,38 @@ ROUNDER = 1.5 * 2**23
 _PREDICATES = {"less", "less_equal", "equal", "is_nan"}
 
 
-def _operator(op: str, swap: bool = False) -> Callable[[Expr, Value], Expr]:
-    return lambda self, other: apply(op, other, self) if swap else apply(op, self, other)
+def _operator(name: str, swap: bool = False) -> Callable[[Expr, Value], Expr]:
+    return lambda self, other: apply(name, other, self) if swap else apply(name, self, other)
 
 
+@dataclass(eq=False, repr=False)
 class Expr(Term):
-    """An operation and its arguments. `tir.operations` lists the arithmetic ones. The rest:
+    """The base of the kinds of expression, which follow it. `node` makes them."""
 
-    const(value)                     index(size), negative(size)
-    load(tensor, *indices)           read(memory, offset), which a load becomes once laid out
-    reduce(kind, body, *axes)        guarded(condition, value, otherwise), which is lazy
-    accumulator(name), which a kernel fills     register(handle), made during code generation
-    level(real, zero), which `nearest_level` makes     opaque(x), which is x, hidden from LLVM
-    intrinsic(name, signature, *words), one of LLVM's, on the narrow elements of 32-bit lanes
-    """
+    dtype: str
 
-    def __init__(self, op: str, dtype: str, args: tuple[Any, ...]) -> None:
-        super().__init__(args)
-        self.op, self.dtype = op, dtype
-        if op == "reduce":
-            self.axes = self.axes.difference(args[2:])
+    def __post_init__(self) -> None:
+        _, *fields, last = vars(self).values()
+        super().__init__((*fields, *last) if isinstance(last, tuple) else (*fields, last))
 
-    def rebuild(self, args: tuple[Any, ...]) -> Expr:
-        if self.op == "index":
-            return lift(args[0])
-        if self.op == "negative":
-            return below(args[0], 0)
-        if self.op == "guarded":
-            return guarded(*args)
-        if self.op == "cast":
-            result: Expr = args[0].astype(self.dtype)
-            return result
-        return node(self.op, self.dtype, *args)
+    @property
+    def op(self) -> str:
+        return self.name if isinstance(self, Operation) else _OLD_NAMES[type(self)]
+
+    @classmethod
+    def of(cls, value: Expr) -> Self:
+        """The same expression, for a caller that knows it to be of this kind."""
+        assert isinstance(value, cls), value
+        return value
 
     def astype(self, dtype: str) -> Expr:
-        if self.op == "level" and dtype == "float32":  # with no detour through the narrow format
-            return _shifted_level(*self.args) - (ROUNDER - self.args[1].astype(dtype))
-        return self if dtype == self.dtype else node("cast", dtype, self)
+        if dtype == "float32" and (operands := operands_of(self, "level")):
+            real, zero = operands  # This avoids a detour through the narrow format.
+            return _shifted_level(real, zero) - (ROUNDER - zero.astype(dtype))
+        return self if dtype == self.dtype else node(Operation, dtype, "cast", (self,))
 
     def reinterpret(self, dtype: str) -> Expr:
-        return node("reinterpret", dtype, self)
+        return node(Operation, dtype, "reinterpret", (self,))
 
     def equals(self, other: Value) -> Expr:
         return apply("equal", self, other)
@@ -94,7 +92,159 @@ class Expr(Term):
         return apply("abs", self)
 
     def __repr__(self) -> str:
-        return repr(self.args[0]) if self.op in ("const", "index") else f"{self.op}{self.args}"
+        return f"{type(self).__name__}{self.args}"
+
+
+@dataclass(eq=False, repr=False)
+class Constant(Expr):
+    value: float
+
+
+@dataclass(eq=False, repr=False)
+class SizeValue(Expr):
+    """A size or an index, as an int64."""
+
+    size: Size
+
+    def rebuild(self, args: tuple[Any, ...]) -> Expr:
+        return lift(*args)
+
+
+@dataclass(eq=False, repr=False)
+class IsNegative(Expr):
+    """The one form in which sizes are compared, so that bounds on an axis can be read from it."""
+
+    size: Size
+
+    def rebuild(self, args: tuple[Any, ...]) -> Expr:
+        return below(args[0], 0)
+
+
+@dataclass(eq=False, repr=False)
+class Load(Expr):
+    """An element of a tensor, as the passes see it."""
+
+    tensor: Tensor
+    index: Shape
+
+    def rebuild(self, args: tuple[Any, ...]) -> Expr:
+        return node(Load, self.dtype, self.tensor, args[1:])
+
+    @property
+    def offset(self) -> Size:
+        """In elements from the tensor's start, by its order in memory."""
+        return self.tensor.offset(self.index)
+
+
+@dataclass(eq=False, repr=False)
+class Read(Expr):
+    """An element in memory. Each `Load` becomes one before a kernel's code is written."""
+
+    pointer: Pointer
+    offset: Size
+
+    def rebuild(self, args: tuple[Any, ...]) -> Expr:
+        return node(Read, self.dtype, *args)
+
+
+@dataclass(eq=False, repr=False)
+class Reduction(Expr):
+    """The "add", "mul", "max" or "min" of `body` over all indices of some axes of its own."""
+
+    kind: str
+    body: Expr
+    over: tuple[Axis, ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.axes = self.axes.difference(self.over)
+
+    def rebuild(self, args: tuple[Any, ...]) -> Expr:
+        return node(Reduction, self.dtype, self.kind, args[1], args[2:])
+
+
+@dataclass(eq=False, repr=False)
+class Guarded(Expr):
+    """A choice that reads memory only on the side that is taken."""
+
+    condition: Expr
+    then: Expr
+    otherwise: Expr
+
+    def rebuild(self, args: tuple[Any, ...]) -> Expr:
+        return guarded(*args)
+
+
+@dataclass(eq=False, repr=False)
+class Accumulator(Expr):
+    """Stands for a kernel's raw result, or for one of several, until `fill` puts it in."""
+
+    name: str
+
+
+@dataclass(eq=False, repr=False)
+class Register(Expr):
+    """A variable of the function that is being written. With a `lane` it is a vector."""
+
+    handle: object
+    lane: Axis | None
+
+    def rebuild(self, args: tuple[Any, ...]) -> Expr:
+        return node(Register, self.dtype, *args)
+
+
+@dataclass(eq=False, repr=False)
+class Operation(Expr):
+    """Arithmetic on its operands, as in `case Operation("select", (condition, a, b))`.
+
+    `tir.operations` and `tir.math` have most names. The others are "cast", "reinterpret", "level",
+    which `nearest_level` makes, and "opaque", which is its operand hidden from LLVM.
+    """
+
+    name: str
+    operands: tuple[Expr, ...]
+    __match_args__ = ("name", "operands")
+
+    def __post_init__(self) -> None:
+        Term.__init__(self, self.operands)
+
+    def rebuild(self, args: tuple[Expr, ...]) -> Expr:
+        if self.name == "cast":
+            return args[0].astype(self.dtype)
+        return node(Operation, self.dtype, self.name, args)
+
+    def __repr__(self) -> str:
+        return f"{self.name}{self.operands}"
+
+
+@dataclass(eq=False, repr=False)
+class Call(Expr):
+    """A function of the C library or, with a signature, one of LLVM's intrinsics.
+
+    An intrinsic works on the narrow elements of 32-bit lanes. Its signature names the elements of
+    the result, and then those of each operand.
+    """
+
+    name: str
+    signature: str
+    operands: tuple[Expr, ...]
+
+    def rebuild(self, args: tuple[Any, ...]) -> Expr:
+        return node(Call, self.dtype, self.name, self.signature, args[2:])
+
+
+_OLD_NAMES: dict[type, str] = {
+    Constant: "const",
+    SizeValue: "index",
+    IsNegative: "negative",
+    Load: "load",
+    Read: "read",
+    Reduction: "reduce",
+    Guarded: "guarded",
+    Accumulator: "accumulator",
+    Register: "register",
+    Call: "intrinsic",
+}
 
 
 class Pointer(Term):
@@ -108,15 +258,15 @@ class Pointer(Term):
         return Pointer(*args)
 
     def __getitem__(self, offset: Size) -> Expr:
-        return node("read", self.dtype, self, offset)
+        return node(Read, self.dtype, self, offset)
 
     def __add__(self, offset: Size) -> Pointer:
         return Pointer(self.address + offset * np.dtype(self.dtype).itemsize, self.dtype)
 
 
-def address_of(read: Expr) -> Size:
-    pointer: Pointer = read.args[0] + read.args[1]
-    return pointer.address
+def address_of(element: Expr) -> Size:
+    read = Read.of(element)
+    return (read.pointer + read.offset).address
 
 
 class Computed(Sym):
@@ -124,22 +274,32 @@ class Computed(Sym):
 
     low = 0
 
+    def __init__(self, value: Expr) -> None:
+        super().__init__((value,))
+        self.value = value
+
     def rebuild(self, args: tuple[Any, ...]) -> Size:
-        return as_index(args[0])
+        return as_index(*args)
 
     def __repr__(self) -> str:
-        return repr(self.args[0])
+        return repr(self.value)
 
 
-def node(op: str, dtype: str, *args: Any) -> Expr:
-    # By its text, since 0.0 equals -0.0 and NaN does not equal itself.
-    key = repr(args[0]) if op == "const" else args
-    return interned((op, dtype, key), lambda: Expr(op, dtype, args))
+def node(kind: Callable[Fields, Kind], *fields: Fields.args, **_: Fields.kwargs) -> Kind:
+    """The one expression of a kind that has these fields, so that equal ones are identical."""
+    return interned((kind, *fields), lambda: kind(*fields, **_))
 
 
 def const(value: float, dtype: str) -> Expr:
     with np.errstate(all="ignore"):
-        return node("const", dtype, np.array(value).astype(dtype).item())
+        value = np.array(value).astype(dtype).item()
+    # It is known by its text, since 0.0 equals -0.0 and NaN does not equal itself.
+    return interned((Constant, dtype, repr(value)), lambda: Constant(dtype, value))
+
+
+def operands_of(value: object, *names: str) -> tuple[Expr, ...]:
+    """The operands of an `Operation` that has one of these names. Anything else has none."""
+    return value.operands if isinstance(value, Operation) and value.name in names else ()
 
 
 TRUE, FALSE = const(True, "bool"), const(False, "bool")
@@ -150,21 +310,22 @@ def lift(value: Value, dtype: str = "int64") -> Expr:
     if isinstance(value, Expr):
         return value
     if isinstance(value, Sym):
-        return node("index", "int64", value).astype(dtype)
+        return node(SizeValue, "int64", value).astype(dtype)
     return const(value, dtype)
 
 
 def as_index(value: Expr) -> Size:
     value = value.astype("int64")
-    if value.op in ("const", "index"):
-        size: Size = value.args[0]
-        return size
-    return interned(("computed", value), lambda: Computed((value,)))
+    if isinstance(value, Constant):
+        return int(value.value)
+    if isinstance(value, SizeValue):
+        return value.size
+    return interned((Computed, value), lambda: Computed(value))
 
 
 def accumulator(dtype: str, name: str = "") -> Expr:
     """Stands for a kernel's raw result, or for one of several, in an expression that uses it."""
-    return node("accumulator", dtype, name)
+    return node(Accumulator, dtype, name)
 
 
 def _alike(values: Sequence[Value]) -> list[Expr]:
@@ -175,23 +336,23 @@ def _alike(values: Sequence[Value]) -> list[Expr]:
     return lifted
 
 
-def apply(op: str, *values: Value) -> Expr:
-    args = _alike(values)
-    return node(op, "bool" if op in _PREDICATES else args[0].dtype, *args)
+def apply(name: str, *values: Value) -> Expr:
+    operands = tuple(_alike(values))
+    return node(Operation, "bool" if name in _PREDICATES else operands[0].dtype, name, operands)
 
 
 def where(condition: Expr, then: Value, otherwise: Value) -> Expr:
     """Computes both sides, and picks one."""
     sides = _alike([then, otherwise])
-    return node("select", sides[0].dtype, condition, *sides)
+    return node(Operation, sides[0].dtype, "select", (condition, *sides))
 
 
 def guarded(condition: Expr, then: Value, otherwise: Value) -> Expr:
     """Reads memory only on the side that is taken, so the other may be out of bounds."""
     sides = _alike([then, otherwise])
-    if condition.op == "const":
-        return sides[not condition.args[0]]
-    return node("guarded", sides[0].dtype, condition, *sides)
+    if isinstance(condition, Constant):
+        return sides[0] if condition.value else sides[1]
+    return node(Guarded, sides[0].dtype, condition, *sides)
 
 
 def below(a: Size, b: Size) -> Expr:
@@ -202,7 +363,7 @@ def below(a: Size, b: Size) -> Expr:
     for axis in gap.args:  # 16 * i + lane < 64 is i < 4, the same in every lane
         if isinstance(axis, Axis) and axis not in axes_of(coarse := gap // axis.extent):
             return below(coarse, 0)
-    return node("negative", "bool", gap)
+    return node(IsNegative, "bool", gap)
 
 
 def inside(index: Sequence[Size], shape: Sequence[Size]) -> Expr:
@@ -235,7 +396,7 @@ def fma(a: Value, b: Value, c: Value) -> Expr:
 
 def nearest_level(real: Expr, zero: Expr) -> Expr:
     """Rounds a float32, adds the zero point and saturates. NaN is the lowest level, as in ORT."""
-    return node("level", zero.dtype, real, zero)
+    return node(Operation, zero.dtype, "level", (real, zero))
 
 
 def _shifted_level(real: Expr, zero: Expr) -> Expr:
@@ -250,14 +411,13 @@ def spelt_out_level(real: Expr, zero: Expr) -> Expr:
     return _shifted_level(real, zero).reinterpret("int32").astype(zero.dtype) + zero
 
 
-def reductions(value: Any) -> list[Expr]:
-    return [term for term in walk(value) if isinstance(term, Expr) and term.op == "reduce"]
+def reductions(value: Any) -> list[Reduction]:
+    return find(Reduction, value)
 
 
 def fill(value: Expr, result: Expr, name: str = "") -> Expr:
     """Puts a kernel's raw result in the place of the accumulator."""
-    gap = accumulator(result.dtype, name)
-    return rewrite(value, lambda term, _: result if term is gap else None)
+    return replace_terms(value, {accumulator(result.dtype, name): result})
 
 
 def by_reciprocals(value: Expr) -> Expr:
@@ -265,11 +425,11 @@ def by_reciprocals(value: Expr) -> Expr:
 
     That can change the last bit, so it is only for the argument of a smooth function.
     """
-    if value.op == "add" and any(term.op == "div" for term in value.args):
-        return apply(value.op, *map(by_reciprocals, value.args))
-    if value.op == "div" and value.is_float and value.args[1].op == "const":
-        divisor = value.args[1].args[0]
-        return value.args[0] * (1 / divisor) if 1e-30 < abs(divisor) < 1e30 else value
+    match value:
+        case Operation("add", terms) if any(operands_of(term, "div") for term in terms):
+            return apply("add", *map(by_reciprocals, terms))
+        case Operation("div", (dividend, Constant(value=divisor))) if value.is_float:
+            return dividend * (1 / divisor) if 1e-30 < abs(divisor) < 1e30 else value
     return value
 
 
@@ -288,5 +448,5 @@ def reduce(kind: str, extents: Sequence[Size], body: Callable[..., Expr]) -> Exp
     """The "add", "mul", "max" or "min" of `body(*index)` over all indices within the extents."""
     index = [0 if extent == 1 else Axis(extent) for extent in extents]
     value = body(*index)
-    axes = [axis for axis in index if isinstance(axis, Axis)]
-    return node("reduce", value.dtype, kind, value, *axes) if axes else value
+    axes = tuple(axis for axis in index if isinstance(axis, Axis))
+    return node(Reduction, value.dtype, kind, value, axes) if axes else value

@@ -6,7 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ep.compiler.ir.expr import Computed, Expr, identity_of
+from tvm_ep.compiler.ir.expr import (
+    Computed,
+    Constant,
+    Expr,
+    Guarded,
+    IsNegative,
+    Load,
+    Operation,
+    Reduction,
+    SizeValue,
+    identity_of,
+)
 from tvm_ep.compiler.ir.graph import Tensor, loads
 from tvm_ep.compiler.ir.sizes import Axis, Size, Sym, maximum, minimum, never_negative
 from tvm_ep.compiler.ir.term import rewrite, substitute
@@ -69,7 +80,7 @@ def fold(shape: Sequence[Size], axes: Sequence[Size], value: Expr) -> Array | No
     static = [size for size in shape if isinstance(size, int)]
     if len(static) < len(shape) or np.prod(static, dtype=float) > MOST_FOLDED:
         return None
-    if any(load.args[0].content is None for load in loads(value)):
+    if any(load.tensor.content is None for load in loads(value)):
         return None
     content = np.empty(static, object)
     try:
@@ -104,34 +115,37 @@ def _rounded(number: Any, dtype: str) -> Any:
 
 def _compute(value: Expr, evaluate: Callable[[Expr], Any]) -> Any:
     def size(index: Any) -> Any:
-        return rewrite(index, lambda t, _: evaluate(t.args[0]) if isinstance(t, Computed) else None)
+        return rewrite(index, lambda t, _: evaluate(t.value) if isinstance(t, Computed) else None)
 
-    op, args = value.op, value.args
-    if op in ("const", "index"):
-        return size(args[0])
-    if op == "negative":
-        return _sign(-size(args[0]))
-    if op == "load":
-        return _element(args[0], size(args[1:]))
-    if op == "reduce":
-        return _reduce(value, evaluate)
-    if op in ("select", "guarded"):
-        flag = evaluate(args[0])
-        if isinstance(flag, int):
-            return evaluate(args[1] if flag else args[2])
-        if value.dtype not in SIZE_TYPES:
-            raise _UnknownError
-        return flag * evaluate(args[1]) + (1 - flag) * evaluate(args[2])
-    operands = [evaluate(arg) for arg in args if isinstance(arg, Expr)]
-    if op == "cast":
-        return _cast(operands[0], args[0].dtype, value.dtype)
-    if args[0].is_float and op in _ON_NUMBERS:
-        with np.errstate(all="ignore"):
-            return _ON_NUMBERS[op](*(np.array(x, value.dtype) for x in operands))
-    table = _ON_SIZES | _ON_TRUTHS if args[0].dtype == "bool" else _ON_SIZES
-    if args[0].is_float or op not in table:
-        raise _UnknownError
-    return table[op](*operands)
+    match value:
+        case Constant():
+            return value.value
+        case SizeValue():
+            return size(value.size)
+        case IsNegative():
+            return _sign(-size(value.size))
+        case Load():
+            return _element(value.tensor, size(value.index))
+        case Reduction():
+            return _reduce(value, evaluate)
+        case Guarded(condition=condition, then=then, otherwise=otherwise) | Operation(
+            "select", (condition, then, otherwise)
+        ):
+            flag = evaluate(condition)
+            if isinstance(flag, int):
+                return evaluate(then if flag else otherwise)
+            if value.dtype in SIZE_TYPES:
+                return flag * evaluate(then) + (1 - flag) * evaluate(otherwise)
+        case Operation("cast", (operand,)):
+            return _cast(evaluate(operand), operand.dtype, value.dtype)
+        case Operation(name, operands) if operands[0].is_float and name in _ON_NUMBERS:
+            with np.errstate(all="ignore"):
+                return _ON_NUMBERS[name](*(np.array(evaluate(x), value.dtype) for x in operands))
+        case Operation(name, operands) if not operands[0].is_float:
+            table = _ON_SIZES | _ON_TRUTHS if operands[0].dtype == "bool" else _ON_SIZES
+            if name in table:
+                return table[name](*map(evaluate, operands))
+    raise _UnknownError
 
 
 def _cast(operand: Any, source: str, dtype: str) -> Any:
@@ -152,15 +166,14 @@ def _element(tensor: Tensor, index: Sequence[Size]) -> Any:
     return tensor.content[tuple(i for i in index if isinstance(i, int))]
 
 
-def _reduce(value: Expr, evaluate: Callable[[Expr], Any]) -> Any:
-    kind, body, *axes = value.args
-    extents = [axis.extent for axis in axes]
-    if value.is_float or not all(isinstance(n, int) and n <= MOST_FOLDED for n in extents):
+def _reduce(value: Reduction, evaluate: Callable[[Expr], Any]) -> Any:
+    extents = [n for axis in value.over if isinstance(n := axis.extent, int) and n <= MOST_FOLDED]
+    if value.is_float or len(extents) < len(value.over):
         raise _UnknownError
-    result = evaluate(identity_of(kind, value.dtype))
+    result = evaluate(identity_of(value.kind, value.dtype))
     for count, index in enumerate(itertools.product(*map(range, extents))):
-        item = evaluate(substitute(body, dict(zip(axes, index, strict=True))))
-        result = _ON_SIZES[kind](result, item) if count else item
+        item = evaluate(substitute(value.body, dict(zip(value.over, index, strict=True))))
+        result = _ON_SIZES[value.kind](result, item) if count else item
         if isinstance(result, Sym) and not _is_kept(result, value.dtype):
             raise _UnknownError
     return result

@@ -13,10 +13,10 @@ import numpy as np
 
 from tvm_ep.compiler.ir.assumptions import Assumptions, UnsupportedError
 from tvm_ep.compiler.ir.computation import Computation
-from tvm_ep.compiler.ir.expr import Expr, accumulator, node
+from tvm_ep.compiler.ir.expr import Expr, Load, accumulator, node
 from tvm_ep.compiler.ir.loops import Loops
 from tvm_ep.compiler.ir.sizes import Axis, Shape, Size, product, ravel
-from tvm_ep.compiler.ir.term import parts, rewrite, walk
+from tvm_ep.compiler.ir.term import find, parts, rewrite
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.runtime.host.lock import computed_once
 from tvm_ep.runtime.program.program import Fault
@@ -83,7 +83,7 @@ class Tensor:
     def __getitem__(self, index: Size | Sequence[Size]) -> Expr:
         index = index if isinstance(index, Sequence) else (index,)
         pairs = zip(index, self.shape, strict=True)
-        return node("load", self.dtype, self, *(0 if size == 1 else i for i, size in pairs))
+        return node(Load, self.dtype, self, tuple(0 if size == 1 else i for i, size in pairs))
 
     def offset(self, index: Sequence[Size]) -> Size:
         order = self.order or range(self.rank)
@@ -99,8 +99,19 @@ def weight(recipe: Recipe) -> Tensor:
     return tensor
 
 
-def loads(value: Any) -> list[Expr]:
-    return [term for term in walk(value) if isinstance(term, Expr) and term.op == "load"]
+def loads(value: Any) -> list[Load]:
+    return find(Load, value)
+
+
+def redirect_loads(value: T, elements: Mapping[Tensor, Callable[[Shape], Expr]]) -> T:
+    """Replaces each load of these tensors with what that tensor's function gives for its index."""
+
+    def replace(term: Any, visit: Callable[[Any], Any]) -> Expr | None:
+        if isinstance(term, Load) and term.tensor in elements:
+            return elements[term.tensor](visit(term.index))
+        return None
+
+    return rewrite(value, replace)
 
 
 @dataclass(frozen=True)
@@ -114,11 +125,6 @@ class TensorOperation(Computation):
     def into(result: Tensor) -> tuple[Expr, Expr]:
         """The first two fields of one that makes this tensor."""
         return result[[0] * result.rank], accumulator(result.dtype)
-
-    @property
-    def result(self) -> Tensor:
-        tensor: Tensor = self.store.args[0]
-        return tensor
 
 
 def _tensors_in(field: object) -> list[Tensor]:
@@ -144,13 +150,12 @@ class Step:
 
     @computed_once
     def writes(self) -> tuple[Tensor, ...]:
-        return tuple(store.args[0] for store in self.computation.stores)
+        return tuple(Load.of(store).tensor for store in self.computation.stores)
 
     @computed_once
     def reads(self) -> tuple[Tensor, ...]:
-        used = [load.args[0] for load in loads(self.computation)] + [
-            flag for flag, _ in self.branch
-        ]
+        used = [load.tensor for load in loads(self.computation)]
+        used += [flag for flag, _ in self.branch]
         if isinstance(self.computation, TensorOperation):
             used += _tensors_in(self.computation)
         return tuple(tensor for tensor in dict.fromkeys(used) if tensor not in self.writes)
@@ -185,18 +190,14 @@ class Graph:
         """Adds the steps of `make(argument)`, which write `result` in place of what it returns."""
         first = len(self.steps)
         made = make(argument)
-
-        def renamed(term: Any, visit: Callable[[Any], Any]) -> Expr | None:
-            is_made = isinstance(term, Expr) and term.op == "load" and term.args[0] is made
-            return result[visit(term.args[1:])] if is_made else None
-
+        renamed = {made: result.__getitem__}
         added = self.steps[first:]
         if not any(made in step.writes for step in added):  # it was there before
             index = tuple(0 if size == 1 else Axis(size) for size in result.shape)
             axes = tuple(axis for axis in index if isinstance(axis, Axis))
             self.add(Loops(result[index], made[index], axes))
         self.steps[first:] = [
-            dataclasses.replace(step, computation=rewrite(step.computation, renamed))
+            dataclasses.replace(step, computation=redirect_loads(step.computation, renamed))
             if made in step.writes
             else step
             for step in added

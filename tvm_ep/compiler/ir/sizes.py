@@ -124,7 +124,7 @@ class SizeFunction(Sym):
 
     def __init__(self, name: str, a: Size, b: Size) -> None:
         super().__init__((a, b))
-        self.name = name
+        self.name, self.left, self.right = name, a, b
         (a_low, a_high), (b_low, b_high) = bounds(a), bounds(b)
         if name != "floordiv":
             pick = min if name == "minimum" else max
@@ -203,7 +203,7 @@ def _limits(atom: Sym, upper: bool) -> tuple[Size, ...]:
     if isinstance(atom, Axis) and upper:
         return (atom.extent - 1,)
     if isinstance(atom, SizeFunction) and atom.name == "minimum" and upper:
-        return atom.args
+        return atom.left, atom.right
     return ()
 
 
@@ -257,10 +257,9 @@ def _divide_by_constant(a: Sym, divisor: int) -> Size:
     if (
         isinstance(inner, SizeFunction)
         and inner.name == "floordiv"
-        and isinstance(inner.args[1], int)
+        and isinstance(inner.right, int)
     ):
-        dividend, first = inner.args
-        return quotient + floordiv(dividend + shift * first, first * divisor)
+        return quotient + floordiv(inner.left + shift * inner.right, inner.right * divisor)
     return quotient + _call("floordiv", rest, divisor)
 
 
@@ -271,8 +270,8 @@ def _long_division(a: Size, b: Sym) -> tuple[Size, Size]:
     while True:
         for monomial, coefficient in terms_of(a).items():
             if coefficient % b.terms[lead] == 0 and (rest := _without(monomial, lead)) is not None:
-                step = product([coefficient // b.terms[lead], *rest])
-                quotient, a = quotient + step, a - step * b
+                term = product([coefficient // b.terms[lead], *rest])
+                quotient, a = quotient + term, a - term * b
                 break
         else:
             return quotient, a

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from tvm_ep.compiler.ir.expr import (
+    Constant,
     Expr,
+    Operation,
     Value,
     accumulator,
     below,
@@ -124,12 +126,15 @@ def precomputed(function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
     operands = {accumulator(x.dtype, str(number)): x.recipe for number, x in enumerate(tensors)}
 
     def recipe_of(value: Expr) -> Recipe:
-        if value.op == "const":
-            return Recipe("literal", (), value.dtype, argument=value.args)
+        if isinstance(value, Constant):
+            return Recipe("literal", (), value.dtype, argument=(value.value,))
         if known := operands.get(value):
             return known
-        inner = tuple(map(recipe_of, value.args))
-        return Recipe(value.op, np.broadcast_shapes(*(x.shape for x in inner)), value.dtype, inner)
+        assert isinstance(value, Operation)
+        inner = tuple(map(recipe_of, value.operands))
+        return Recipe(
+            value.name, np.broadcast_shapes(*(x.shape for x in inner)), value.dtype, inner
+        )
 
     made = weight(recipe_of(function(*operands)))
     return (

@@ -63,6 +63,11 @@ def walk(value: Any, enter: Callable[[Any], bool] = lambda term: True) -> Iterat
         pending.extend(reversed(parts(item)))
 
 
+def find(kind: type[T], value: Any) -> list[T]:
+    """Each distinct term of one kind in a value, parents first."""
+    return [term for term in walk(value) if isinstance(term, kind)]
+
+
 def rewrite(value: T, replace: Callable[[Any, Callable[[Any], Any]], Any]) -> T:
     """Rebuilds a value from the top down.
 
@@ -85,6 +90,10 @@ def rewrite(value: T, replace: Callable[[Any, Callable[[Any], Any]], Any]) -> T:
         return done[item]
 
     return visit(value)
+
+
+def replace_terms(value: T, replacements: Mapping[Any, Any]) -> T:
+    return rewrite(value, lambda term, _: replacements.get(term))
 
 
 def substitute(value: T, axes: Mapping[Any, Any]) -> T:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from tvm_ep.compiler.ir.expr import Expr, reductions
+from tvm_ep.compiler.ir.expr import Expr, Load, reductions
 from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, loads
 from tvm_ep.compiler.ir.sizes import Size
 from tvm_ep.compiler.ir.term import rewrite
@@ -33,8 +33,8 @@ def fuse_epilogues(graph: Graph) -> None:
 
 def _grow(start: Step, uses: Uses, taken: dict[Step, Step | None]) -> tuple[list[Step], Step]:
     """Follows the readers in order, and ends at the last one that leaves a single live result."""
-    members: dict[Tensor, tuple[Expr, Expr]] = {
-        start.writes[0]: (start.computation.store, start.computation.value)
+    members: dict[Tensor, tuple[Load, Expr]] = {
+        start.writes[0]: (Load.of(start.computation.store), start.computation.value)
     }
     steps, best = [start], ([start], start)
     waiting = set(uses.readers[start.writes[0]])
@@ -52,7 +52,7 @@ def _grow(start: Step, uses: Uses, taken: dict[Step, Step | None]) -> tuple[list
             or count_divisions(tuple(index)) > MOST_DIVISIONS
         ):
             break
-        members[result] = result[index], value
+        members[result] = Load.of(result[index]), value
         steps.append(step)
         waiting.remove(step)
         # A trailing view costs nothing where it is, unless it would be a copy into an output.
@@ -63,23 +63,24 @@ def _grow(start: Step, uses: Uses, taken: dict[Step, Step | None]) -> tuple[list
     return best
 
 
-def _position(step: Step, members: dict[Tensor, tuple[Expr, Expr]]) -> Sequence[Size] | None:
+def _position(step: Step, members: dict[Tensor, tuple[Load, Expr]]) -> Sequence[Size] | None:
     """The one element of the step's result that the kernel's current element goes into."""
     if step.inverse:
-        return step.inverse(members[step.reads[0]][0].args[1:])
-    own_index = step.computation.store.args[1:]
+        return step.inverse(members[step.reads[0]][0].index)
+    own_index = step.computation.result_index
     found = set()
     for load in loads(step.computation.value):
-        if load.args[0] in members:
-            if load.args[1:] != own_index or load.args[0].shape != step.writes[0].shape:
+        if load.tensor in members:
+            if load.index != own_index or load.tensor.shape != step.writes[0].shape:
                 return None
-            found.add(members[load.args[0]][0].args[1:])
+            found.add(members[load.tensor][0].index)
     return found.pop() if len(found) == 1 and not reductions(step.computation.value) else None
 
 
-def _value(step: Step, index: Sequence[Size], members: dict[Tensor, tuple[Expr, Expr]]) -> Expr:
+def _value(step: Step, index: Sequence[Size], members: dict[Tensor, tuple[Load, Expr]]) -> Expr:
     def replace(term: object, _: object) -> Expr | None:
-        is_member = isinstance(term, Expr) and term.op == "load" and term.args[0] in members
-        return members[term.args[0]][1] if isinstance(term, Expr) and is_member else None
+        return (
+            members[term.tensor][1] if isinstance(term, Load) and term.tensor in members else None
+        )
 
     return rewrite(value_at(step, index), replace)

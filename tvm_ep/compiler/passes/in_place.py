@@ -9,19 +9,17 @@ import graphlib
 import heapq
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from tvm_ep.compiler.ir.computation import Computation, rows_within
-from tvm_ep.compiler.ir.expr import Expr
-from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, loads
+from tvm_ep.compiler.ir.expr import Expr, Load
+from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, loads, redirect_loads
 from tvm_ep.compiler.ir.linear_attention import LinearAttention
 from tvm_ep.compiler.ir.loops import Loops, Update
 from tvm_ep.compiler.ir.products import Product
 from tvm_ep.compiler.ir.sizes import Size
 from tvm_ep.compiler.ir.state import CarryOver
 from tvm_ep.compiler.ir.tensors import axes_in, new_index
-from tvm_ep.compiler.ir.term import Term, rewrite
 from tvm_ep.compiler.passes.uses import Uses
 
 
@@ -57,12 +55,9 @@ def _redirected(writers: Sequence[Step], views: Sequence[Step]) -> dict[Step, li
             index = view.inverse(index)
         return output[index]
 
-    def replace(term: Term, visit: Callable[[Any], Any]) -> Expr | None:
-        is_source = isinstance(term, Expr) and term.op == "load" and term.args[0] is source
-        return in_output(visit(term.args[1:])) if is_source else None
-
     def redirect(step: Step) -> Step:
-        return dataclasses.replace(step, computation=rewrite(step.computation, replace))
+        moved = redirect_loads(step.computation, {source: in_output})
+        return dataclasses.replace(step, computation=moved)
 
     index = new_index(source.shape)
     view_back = Loops(source[index], in_output(index), axes_in(index))
@@ -99,9 +94,8 @@ def update_in_place(graph: Graph) -> None:
 def _keeps(step: Step) -> Tensor | None:
     """The input that a step carries over to the same indices. In place, it then writes nothing."""
     copy = step.computation
-    if isinstance(copy, CarryOver) and copy.original.args[1:] == copy.store.args[1:]:
-        state: Tensor = copy.original.args[0]
-        return state
+    if isinstance(copy, CarryOver) and Load.of(copy.original).index == copy.result_index:
+        return Load.of(copy.original).tensor
     return None
 
 
@@ -136,25 +130,18 @@ def _protect_from_faults(graph: Graph, checked: int) -> None:
 def _as_carry_over(step: Step, graph: Graph) -> Step:
     """A plain copy of each element to its own offset has nothing to do in place."""
     copy = step.computation
-    if (
-        type(copy) is not Loops
-        or copy.value.op != "load"
-        or copy.value.args[0] is not graph.in_place.get(step.writes[0])
-        or _offset(copy.value) != _offset(copy.store)
-    ):
-        return step
-    return dataclasses.replace(
-        step, computation=CarryOver(copy.store, copy.value, copy.axes, copy.value)
-    )
-
-
-def _offset(load: Expr) -> Size:
-    tensor: Tensor = load.args[0]
-    return tensor.offset(load.args[1:])
+    if type(copy) is Loops and isinstance(old := copy.value, Load):
+        is_state = old.tensor is graph.in_place.get(copy.result)
+        if is_state and old.offset == Load.of(copy.store).offset:
+            return dataclasses.replace(step, computation=CarryOver(copy.store, old, copy.axes, old))
+    return step
 
 
 def _likely_pairs(graph: Graph, uses: Uses) -> Iterator[tuple[Tensor, Tensor]]:
-    """The likeliest first. Only the caller knows which are bound; a wrong guess costs a copy."""
+    """Outputs and the inputs that they could be bound to, the likeliest first.
+
+    Only the caller knows which are bound. A wrong guess costs a copy.
+    """
     by_size = defaultdict(list)
     for tensor in graph.inputs:
         by_size[tensor.dtype, tensor.size].append(tensor)
@@ -174,17 +161,18 @@ def _likely_pairs(graph: Graph, uses: Uses) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def _likeness(a: str, b: str) -> int:
-    """Such as of "w1" and "new_w1"."""
-    return sum(len(os.path.commonprefix([a[::way], b[::way]])) for way in (1, -1))  # noqa: RUF071
+    """The characters that two names share at their starts and ends, as "w1" and "new_w1" do."""
+    start, end = (os.path.commonprefix(pair) for pair in ([a, b], [a[::-1], b[::-1]]))  # noqa: RUF071
+    return len(start) + len(end)
 
 
 def _replaces_each_element(step: Computation, state: Tensor) -> bool:
-    """Other kinds of step may store an element twice."""
+    """Whether a step reads only the state's element that it then stores, and stores it once."""
     if not isinstance(step, Loops | Product | LinearAttention):
         return False
-    if any(row.element.args[0] is state for row in rows_within(step)):
+    if any(row.tensor is state for row in rows_within(step)):
         return False
-    return all(_offset(x) == _offset(step.store) for x in loads(step) if x.args[0] is state)
+    return all(x.offset == Load.of(step.store).offset for x in loads(step) if x.tensor is state)
 
 
 class _Order:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tvm_ep.compiler.ir.computation import rows_within
-from tvm_ep.compiler.ir.expr import Expr, reductions
+from tvm_ep.compiler.ir.expr import Expr, Guarded, Load, Reduction, operands_of, reductions
 from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, loads
 from tvm_ep.compiler.ir.loops import Loops
 from tvm_ep.compiler.ir.sizes import Axis, product, typical
@@ -28,7 +28,7 @@ from tvm_ep.compiler.passes.uses import (
 
 _CHEAP = 6  # terms that may be computed a few times over
 _MOST_REPEATS = 3
-_COSTLY = {"reduce", "div", "sqrt", "exp", "log", "tanh", "erf", "sigmoid", "pow", "guarded"}
+_COSTLY = ("div", "sqrt", "exp", "log", "tanh", "erf", "sigmoid", "pow")
 
 
 @dataclass(frozen=True)
@@ -52,52 +52,45 @@ class _Group:
 def inline(graph: Graph) -> None:
     uses = Uses(graph)
     pinned = uses.pinned.union(
-        row.element.args[0] for step in graph.steps for row in rows_within(step.computation)
+        row.tensor for step in graph.steps for row in rows_within(step.computation)
     )
-    accesses_of: dict[Tensor, set[tuple[_Group, Expr, _Context]]] = defaultdict(set)
+    accesses_of: dict[Tensor, set[tuple[_Group, Load, _Context]]] = defaultdict(set)
     groups: list[_Group] = []
 
     def note(group: _Group, value: Any, context: _Context) -> None:
         group.terms += count_operations(value)
         for load, where in _accesses(value, context):
-            accesses_of[load.args[0]].add((group, load, where))
+            accesses_of[load.tensor].add((group, load, where))
 
     for step in reversed(graph.steps):
         accesses = accesses_of[step.writes[0]]
         if uses.is_definition(step) and step.writes[0] not in pinned and _fits(step, accesses):
             for group, load, context in accesses:
                 group.members.append(step)
-                group.values[load] = value_at(step, load.args[1:])
+                group.values[load] = value_at(step, load.index)
                 note(group, group.values[load], context)
         else:
             groups.append(_Group(step))
             fields = parts(step.computation)
-            loops = frozenset(
-                term for term in walk(fields, _is_not_reduction) if isinstance(term, Axis)
-            )
+            outside_reductions = walk(fields, lambda term: not isinstance(term, Reduction))
+            loops = frozenset(term for term in outside_reductions if isinstance(term, Axis))
             note(groups[-1], fields, _Context(loops))
     graph.steps = [_fused(group) for group in reversed(groups)]
 
 
-def _is_not_reduction(term: Term) -> bool:
-    return not (isinstance(term, Expr) and term.op == "reduce")
-
-
-def _accesses(value: Any, context: _Context) -> Iterator[tuple[Expr, _Context]]:
-    def is_plain(term: Term) -> bool:
-        return not isinstance(term, Expr) or term.op not in ("reduce", "guarded")
-
-    for term in walk(value, is_plain):
-        if isinstance(term, Expr) and term.op == "load":
+def _accesses(value: Any, context: _Context) -> Iterator[tuple[Load, _Context]]:
+    for term in walk(value, lambda term: not isinstance(term, Reduction | Guarded)):
+        if isinstance(term, Load):
             yield term, context
-        elif not is_plain(term) and term.op == "guarded":
-            yield from _accesses(term.args, _Context(context.loops, is_guarded=True))
-        elif not is_plain(term):
-            inner = _Context(term.axes.union(term.args[2:]), context.is_guarded)
-            yield from _accesses(term.args[1], inner)
+        elif isinstance(term, Guarded):
+            yield from _accesses(parts(term), _Context(context.loops, is_guarded=True))
+        elif isinstance(term, Reduction):
+            inner = _Context(term.axes.union(term.over), context.is_guarded)
+            yield from _accesses(term.body, inner)
 
 
-def _fits(step: Step, accesses: set[tuple[_Group, Expr, _Context]]) -> bool:
+def _fits(step: Step, accesses: set[tuple[_Group, Load, _Context]]) -> bool:
+    """Whether a definition is better computed at each of these accesses than stored."""
     groups = {group for group, _, _ in accesses}
     if len(groups) != 1:
         return False
@@ -123,14 +116,16 @@ def _fits(step: Step, accesses: set[tuple[_Group, Expr, _Context]]) -> bool:
 
 
 def _is_cheap(step: Step) -> bool:
-    """Whether computing it again costs no more than reading it back."""
+    """Whether computing a definition again costs no more than reading it back."""
     value, size = step.computation.value, step.writes[0].size
-    is_simple = all(getattr(term, "op", "") not in _COSTLY for term in walk(value))
-    large = sum(load.args[0].size == size for load in loads(value))
-    return is_simple and large <= 1 and count_operations(value) <= _CHEAP
+    is_costly = any(
+        isinstance(term, Reduction | Guarded) or operands_of(term, *_COSTLY) for term in walk(value)
+    )
+    large = sum(load.tensor.size == size for load in loads(value))
+    return not is_costly and large <= 1 and count_operations(value) <= _CHEAP
 
 
-def _runs_once(step: Step, group: _Group, load: Expr, context: _Context) -> bool:
+def _runs_once(step: Step, group: _Group, load: Load, context: _Context) -> bool:
     """Whether each element would be computed at most once."""
 
     def count(axes: frozenset[Axis]) -> int:
@@ -148,9 +143,9 @@ def _runs_once(step: Step, group: _Group, load: Expr, context: _Context) -> bool
     return set(kernel.nest) <= load.axes and count(load.axes) <= size
 
 
-def _is_a_part(load: Expr, context: _Context) -> bool:
-    """Whether it is read as one piece of a concatenation or a padding, and so never twice."""
-    index = [i for i in load.args[1:] if isinstance(i, Term)]
+def _is_a_part(load: Load, context: _Context) -> bool:
+    """Whether a load is one piece of a concatenation or a padding, and so reads nothing twice."""
+    index = [i for i in load.index if isinstance(i, Term)]
     shifted = all(len(i.axes) == 1 and _is_shift(i) for i in index if i.axes)
     return shifted and load.axes == context.loops
 
@@ -161,12 +156,13 @@ def _is_shift(index: Any) -> bool:
     return not isinstance(rest, Term) or not rest.axes
 
 
-def _keeps_order(step: Step, kernel: Loops, load: Expr, context: _Context) -> bool:
+def _keeps_order(step: Step, kernel: Loops, load: Load, context: _Context) -> bool:
+    """Whether a definition's innermost axis would also be that of the loops that it goes into."""
     if not context.loops <= set(kernel.axes):
         return False
     if not step.computation.nest or context.loops != set(kernel.axes):
         return True
-    innermost = load.args[step.computation.store.args.index(step.computation.nest[-1])]
+    innermost = load.index[step.computation.result_index.index(step.computation.nest[-1])]
     return isinstance(innermost, Term) and kernel.axes[-1] in innermost.axes
 
 

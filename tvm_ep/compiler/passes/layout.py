@@ -6,19 +6,18 @@ Where two orders meet, a copy stands between them, since gathering would be many
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from tvm_ep.compiler.ir.computation import Computation, Row
-from tvm_ep.compiler.ir.expr import Expr
-from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, loads
+from tvm_ep.compiler.ir.expr import Expr, Guarded, Load, reductions
+from tvm_ep.compiler.ir.graph import Graph, Tensor, loads, redirect_loads
 from tvm_ep.compiler.ir.loops import Loops
-from tvm_ep.compiler.ir.sizes import Axis, axes_of, bounds, product, ravel, stride, typical
+from tvm_ep.compiler.ir.sizes import Axis, Shape, axes_of, bounds, product, ravel, stride, typical
 from tvm_ep.compiler.ir.tensors import axes_in, new_index
-from tvm_ep.compiler.ir.term import Term, rewrite, walk
-from tvm_ep.compiler.passes.uses import Uses, is_rearrangement, value_at
-
-T = TypeVar("T")
+from tvm_ep.compiler.ir.term import replace_terms
+from tvm_ep.compiler.passes.uses import Uses, count_operations, is_rearrangement, value_at
 
 _CHEAP = 4  # operations, in a definition that reads no memory
 _WORTH_A_COPY = 2048  # elements
@@ -27,35 +26,33 @@ _FEWEST_LANES = 8
 
 def lay_out(graph: Graph) -> None:
     uses = Uses(graph)
-    views: dict[Tensor, Step] = {}
+    views: dict[Tensor, Callable[[Shape], Expr]] = {}
     copies: dict[tuple[Any, ...], Tensor] = {}
 
-    def resolve(value: T) -> T:
-        def replace(term: Term, visit: Callable[[Any], Any]) -> Expr | None:
-            if isinstance(term, Expr) and term.op == "load" and term.args[0] in views:
-                return value_at(views[term.args[0]], visit(term.args[1:]))
-            return None
-
-        return rewrite(value, replace)
-
     def make_dense(row: Row, axis: Axis) -> Row:
-        direct = resolve(row)
+        direct = redirect_loads(row, views)
         if _is_dense(direct.element, axis):
             return direct
-        tensor, *index = row.element.args
+        tensor, index = row.tensor, Load.of(row.element).index
         inner = [number for number, i in enumerate(index) if axis in axes_of(i)]
         key = (tensor, *inner, graph.branch)
         if key not in copies:
             copy = copies[key] = Tensor(tensor.shape, tensor.dtype)
             copy.order = (*(number for number in range(tensor.rank) if number not in inner), *inner)
             at = new_index(tensor.shape)
-            graph.add(Loops(copy[at], resolve(tensor[at]), axes_in([at[n] for n in copy.order])))
+            graph.add(
+                Loops(
+                    copy[at],
+                    redirect_loads(tensor[at], views),
+                    axes_in([at[n] for n in copy.order]),
+                )
+            )
         return Row(copies[key][index], axis)
 
     def with_dense_operands(kernel: Computation) -> Computation:
         lane = kernel.nest[-1]
         dense = {load: make_dense(Row(load), lane).element for load in _gathered(kernel)}
-        return dataclasses.replace(kernel, value=rewrite(kernel.value, lambda t, _: dense.get(t)))
+        return dataclasses.replace(kernel, value=replace_terms(kernel.value, dense))
 
     for output in graph.outputs:
         output.order = tuple(range(output.rank))
@@ -63,11 +60,13 @@ def lay_out(graph: Graph) -> None:
         rows: dict[str, Any] = {
             name: make_dense(r, r.axis) for name, r in step.computation.rows.items() if r.axis
         }
-        kernel = resolve(dataclasses.replace(step.computation, **rows))
+        kernel = redirect_loads(dataclasses.replace(step.computation, **rows), views)
         result = step.writes[0]
         is_free = result.order is None and result not in uses.pinned
         if uses.is_definition(step) and is_free and _is_view(kernel.value):
-            views[result] = dataclasses.replace(step, computation=kernel)
+            views[result] = functools.partial(
+                value_at, dataclasses.replace(step, computation=kernel)
+            )
             continue
         kernel = _ordered(kernel)
         if not _has_lanes(kernel):
@@ -79,14 +78,14 @@ def lay_out(graph: Graph) -> None:
 
 
 def _has_lanes(kernel: Computation) -> bool:
-    """Whether it computes vectors along its last axis, and enough of them to matter."""
+    """Whether a kernel computes vectors along its last axis, and enough of them to matter."""
     if not (kernel.takes_epilogue or isinstance(kernel, Loops)) or not kernel.nest:
         return False
-    is_large = bounds(kernel.store.args[0].size)[1] >= _WORTH_A_COPY
+    is_large = bounds(kernel.result.size)[1] >= _WORTH_A_COPY
     return is_large and bounds(kernel.nest[-1].extent)[1] >= _FEWEST_LANES
 
 
-def _gathered(kernel: Computation) -> list[Expr]:
+def _gathered(kernel: Computation) -> list[Load]:
     """The large operands that lie across the kernel's vectors, and could be copied to lie along."""
     lane, size = kernel.nest[-1], typical(product(axis.extent for axis in kernel.nest))
     axes = kernel.store.axes
@@ -98,53 +97,51 @@ def _gathered(kernel: Computation) -> list[Expr]:
         for load in large
         if not _is_dense(load, lane)
         and load.axes == axes
-        and typical(load.args[0].size) <= 2 * size
+        and typical(load.tensor.size) <= 2 * size
         and _could_be_dense(load, lane)
     ]
 
 
-def _could_be_dense(element: Expr, axis: Axis) -> bool:
-    """In the order that has the moving indices last."""
-    tensor, *index = element.args
-    moving = [(i, size) for i, size in zip(index, tensor.shape, strict=True) if axis in axes_of(i)]
+def _could_be_dense(load: Load, axis: Axis) -> bool:
+    """Whether a load would be dense along an axis, if the indices that move with it came last."""
+    pairs = zip(load.index, load.tensor.shape, strict=True)
+    moving = [(i, size) for i, size in pairs if axis in axes_of(i)]
     return bool(moving) and stride(ravel(*zip(*moving, strict=True)), axis) == 1
 
 
 def _add_with_dense_store(graph: Graph, kernel: Computation) -> None:
-    """An output's order is given. If it lies across the kernel's vectors, it is a copy."""
-    (result, *index), lane = kernel.store.args, kernel.nest[-1]
-    if _is_dense(kernel.store, lane) or not _could_be_dense(kernel.store, lane):
+    """Adds a kernel, and a copy if its result has a given order that lies across its vectors."""
+    store, result, lane = Load.of(kernel.store), kernel.result, kernel.nest[-1]
+    if _is_dense(store, lane) or not _could_be_dense(store, lane):
         graph.add(kernel)
         return
     made, at = Tensor(result.shape, result.dtype), new_index(result.shape)
-    graph.add(_ordered(dataclasses.replace(kernel, store=made[index])))
+    graph.add(_ordered(dataclasses.replace(kernel, store=made[store.index])))
     graph.add(_ordered(Loops(result[at], made[at], axes_in(at))))
 
 
 def _is_view(value: Expr) -> bool:
-    inner = [term for term in walk(value) if isinstance(term, Expr)]
-    if value.op == "load":
-        return is_rearrangement(value)
-    if value.op == "guarded" and not value.args[0].axes and not loads(value.args[0]):
+    """Whether readers had better compute a value than read it back."""
+    if isinstance(value, Guarded) and not value.condition.axes and not loads(value.condition):
         # The sizes of the run choose one of two weights, as an If does among rotary tables.
-        return all(is_rearrangement(side) and side.args[0].is_weight for side in value.args[1:])
-    return not any(term.op in ("load", "reduce") for term in inner) and len(inner) <= _CHEAP
+        sides = value.then, value.otherwise
+        return all(is_rearrangement(side) and Load.of(side).tensor.is_weight for side in sides)
+    is_cheap = not loads(value) and not reductions(value) and count_operations(value) <= _CHEAP
+    return is_cheap or is_rearrangement(value)
 
 
 def _is_dense(element: Expr, axis: Axis) -> bool:
-    if element.op != "load":
-        return False
-    return axis.extent == 1 or stride(element.args[0].offset(element.args[1:]), axis) == 1
+    return isinstance(element, Load) and (axis.extent == 1 or stride(element.offset, axis) == 1)
 
 
 def _ordered(kernel: Computation) -> Computation:
+    """Orders a loop nest by its weightiest operand, and its new tensors by the kernel's axes."""
     if isinstance(kernel, Loops):
-        is_set = kernel.store.args[0].order is not None
-        guide = kernel.store if is_set else max(loads(kernel.value), key=_weight, default=None)
-        if guide is not None:
+        guides = loads(kernel.value) if kernel.result.order is None else [Load.of(kernel.store)]
+        if guide := max(guides, key=_weight, default=None):
             kernel = dataclasses.replace(kernel, axes=_following(guide, kernel.axes))
-    for store in kernel.stores:
-        tensor, *index = store.args
+    for store in map(Load.of, kernel.stores):
+        tensor, index = store.tensor, store.index
         if tensor.order is None:
             depths = [[kernel.nest.index(a) for a in axes_of(i) if a in kernel.nest] for i in index]
             tensor.order = tuple(
@@ -153,17 +150,16 @@ def _ordered(kernel: Computation) -> Computation:
     return kernel
 
 
-def _weight(load: Expr) -> tuple[int, bool, int]:
+def _weight(load: Load) -> tuple[int, bool, int]:
     """How much say a load has in the order of the loops."""
-    tensor = load.args[0]
+    tensor = load.tensor
     is_reordered = tensor.order is not None and list(tensor.order) != sorted(tensor.order)
     return len(load.axes), is_reordered, typical(tensor.size)
 
 
-def _following(load: Expr, axes: Sequence[Axis]) -> tuple[Axis, ...]:
+def _following(load: Load, axes: Sequence[Axis]) -> tuple[Axis, ...]:
     """The axes in the order in which they move through the loaded tensor's memory."""
-    tensor, *index = load.args
-    in_memory = [index[number] for number in tensor.order or range(tensor.rank)]
+    in_memory = [load.index[number] for number in load.tensor.order or range(load.tensor.rank)]
     depths: dict[Axis, tuple[int, int]] = {}
     previous = (-1, 0)
     for axis in axes:  # one that the load ignores stays behind the one before it

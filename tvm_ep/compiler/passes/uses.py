@@ -4,17 +4,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from tvm_ep.compiler.ir.expr import Expr
+from tvm_ep.compiler.ir.expr import Expr, Load
 from tvm_ep.compiler.ir.graph import Graph, Step, Tensor
 from tvm_ep.compiler.ir.loops import Loops
 from tvm_ep.compiler.ir.sizes import Axis, Size, SizeFunction
-from tvm_ep.compiler.ir.term import substitute, walk
+from tvm_ep.compiler.ir.term import find, substitute
 
 MOST_OPERATIONS = 160
-"""In a fused kernel. It keeps compile time linear, and the recursion shallow."""
+"""A limit on a fused kernel, which keeps compile time linear, and the recursion shallow."""
 
 MOST_DIVISIONS = 8
-"""In the indices of one fused tensor."""
+"""The divisions that the indices of one fused tensor may hold."""
 
 
 class Uses:
@@ -42,26 +42,27 @@ class Uses:
 
 def value_at(step: Step, index: Sequence[Size]) -> Expr:
     """What a definition gives the element at an index."""
-    pairs = zip(step.computation.store.args[1:], index, strict=True)
+    pairs = zip(step.computation.result_index, index, strict=True)
     return substitute(
         step.computation.value, {axis: i for axis, i in pairs if isinstance(axis, Axis)}
     )
 
 
 def count_operations(value: Any) -> int:
-    return sum(isinstance(term, Expr) for term in walk(value))
+    return len(find(Expr, value))
 
 
 def count_divisions(value: Any) -> int:
-    """In its indices. Those of a chain of reshapes multiply, unless something ends the chain."""
-    return sum(isinstance(term, SizeFunction) and bool(term.axes) for term in walk(value))
+    """The divisions in a value's indices, which multiply along a chain of reshapes."""
+    return sum(bool(term.axes) for term in find(SizeFunction, value))
 
 
 def is_rearrangement(value: Expr) -> bool:
-    """Whether it is just another tensor's element, at an index that is cheap to compute."""
-    is_lone_load = value.op == "load" and count_operations(value) == 1
+    """Whether a value is just another tensor's element, at an index that is cheap to compute."""
+    is_lone_load = isinstance(value, Load) and count_operations(value) == 1
     return is_lone_load and count_divisions(value) <= MOST_DIVISIONS
 
 
 def joined(*steps: Step) -> tuple[str, ...]:
+    """The nodes that a fusion of these steps stands for."""
     return tuple(dict.fromkeys(name for step in steps for name in step.nodes))

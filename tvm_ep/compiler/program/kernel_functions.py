@@ -15,7 +15,7 @@ from typing import Any
 
 from tvm_ep.compiler.backend import Kernel
 from tvm_ep.compiler.cpu.target import Target
-from tvm_ep.compiler.ir.expr import Expr, Pointer
+from tvm_ep.compiler.ir.expr import Expr, Load, Pointer
 from tvm_ep.compiler.ir.graph import Tensor
 from tvm_ep.compiler.ir.sizes import (
     Monomial,
@@ -29,7 +29,7 @@ from tvm_ep.compiler.ir.sizes import (
     terms_of,
     total,
 )
-from tvm_ep.compiler.ir.term import Term, parts, rewrite, walk
+from tvm_ep.compiler.ir.term import Term, find, parts, replace_terms, rewrite
 from tvm_ep.compiler.tir.code import CodeWriter, Routine, symbol_for
 
 _COMMON_ARGUMENTS = 3  # come first: the scratch's address, its bytes for each task, and the work
@@ -50,7 +50,7 @@ class Instance:
     arguments: dict[Symbol, Tensor | Size]
 
     def in_caller(self, size: Size) -> Size:
-        return rewrite(size, lambda term, _: self.arguments.get(term))
+        return replace_terms(size, self.arguments)
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,9 @@ def instantiate(kernel: Kernel) -> Instance:
         return parameters.setdefault((argument, owner), _parameter(len(parameters), signed))
 
     def replace(term: Term, visit: Callable[[Any], Any]) -> Any:
-        if isinstance(term, Expr) and term.op == "load":
-            tensor, *index = term.args
-            pointer, offset = Pointer(parameter(tensor), tensor.dtype), tensor.offset(index)
+        if isinstance(term, Load):
+            tensor, offset = term.tensor, term.offset
+            pointer = Pointer(parameter(tensor), tensor.dtype)
             # Other loads of the tensor keep their distance from the first, as constants.
             start = starts.setdefault(tensor, _by_moving_part(offset).get((), 0))
             moved = 0 if start == 0 else parameter(start, signed=True, owner=tensor)
@@ -99,10 +99,10 @@ def instantiate(kernel: Kernel) -> Instance:
 
 
 def _is_planned(size: Sym) -> bool:
-    """Whether it is known before the kernel starts: it depends on no loop and on no data."""
+    """Whether a size is known before the kernel starts: it depends on no loop and on no data."""
     if isinstance(size, Symbol):
         return True
-    return not size.axes and not any(isinstance(inner, Expr) for inner in walk(size))
+    return not size.axes and not find(Expr, size)
 
 
 def _by_moving_part(size: Size) -> dict[Monomial, Size]:
@@ -128,7 +128,7 @@ def _spell(kernel: Kernel) -> str:
             return f"{type(item).__name__}({inside})"
         if item not in numbers:
             content = tuple(item.terms.items()) if isinstance(item, Polynomial) else item.args
-            labels = [getattr(item, name, "") for name in ("op", "dtype", "name")]
+            labels = [getattr(item, name, "") for name in ("dtype", "name")]
             lines.append(f"{type(item).__name__}{labels}{spell(content)}")
             numbers[item] = len(numbers)
         return f"#{numbers[item]}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.assumptions import Guard
-from tvm_ep.compiler.ir.expr import TRUE, Expr, Pointer, below, const, guarded, lift
+from tvm_ep.compiler.ir.expr import TRUE, Expr, Pointer, Read, below, const, guarded, lift
 from tvm_ep.compiler.ir.graph import MOST_ELEMENTS, Graph
 from tvm_ep.compiler.ir.sizes import Size, Symbol, maximum, minimum, round_up, total
 from tvm_ep.compiler.program.entry_functions import EntryWriter
@@ -18,7 +18,7 @@ _CHECKS_IN_A_BRANCH = 32  # LLVM's time grows faster than the number of branches
 
 
 def emit_plan(frame: Frame, symbol: str, target: Target) -> Any:
-    """Appends the faults that it can report to the graph's."""
+    """Writes an entry's `plan`, and appends the faults that it can report to the graph's."""
     graph, code = frame.graph, EntryWriter(target)
     table = code.data(0)
     code.bind(TASKS, table[Slot.TASKS])
@@ -69,14 +69,15 @@ def _read_inputs(code: EntryWriter, graph: Graph) -> list[Expr]:
     for size, actual in expected:
         if isinstance(size, Symbol) and size not in code.bound:
             code.bind(size, actual)
-            differences += [actual < 0] if size.low == 0 and actual.op != "read" else []
+            if size.low == 0 and not isinstance(actual, Read):  # A shape is never negative.
+                differences.append(actual < 0)
         else:
             differences.append(~actual.equals(size))
     return differences
 
 
 def _overflows(graph: Graph) -> Iterator[tuple[Expr, tuple[str, ...]]]:
-    """Counted in floating point, which does not wrap."""
+    """When each tensor would be too large, and its nodes. Floats count it, as they never wrap."""
     shapes = {t.shape: step.nodes for step in reversed(graph.steps) for t in step.writes}
     for shape, nodes in shapes.items():
         if not all(isinstance(size, int) for size in shape):

@@ -15,19 +15,26 @@ from tvm_ep.compiler.ir.axes import by_falling_stride, is_nearly_dense_along, me
 from tvm_ep.compiler.ir.expr import (
     FALSE,
     TRUE,
+    Accumulator,
+    Constant,
     Expr,
+    Guarded,
     Pointer,
+    Read,
+    Reduction,
+    Register,
     address_of,
     apply,
     below,
     identity_of,
     lift,
     node,
+    operands_of,
     reductions,
     where,
 )
 from tvm_ep.compiler.ir.sizes import Axis, Shape, Size, Symbol
-from tvm_ep.compiler.ir.term import Term, parts, substitute, walk
+from tvm_ep.compiler.ir.term import Term, find, parts, substitute, walk
 from tvm_ep.compiler.tir import operations, sharing
 from tvm_ep.compiler.tir.function import Function
 from tvm_ep.compiler.tir.machine import Machine
@@ -194,7 +201,7 @@ class CodeWriter(Values):
 
     def width_for(self, value: Expr, extent: Size) -> int:
         """Of the vectors in which to compute a value: several at once, if its chain is long."""
-        is_long = any(getattr(term, "op", "") in (*POLYNOMIALS, "level") for term in walk(value))
+        is_long = any(operands_of(term, *POLYNOMIALS, "level") for term in walk(value))
         if not is_long:
             return self.lanes
         return self.wide if isinstance(extent, int) else 2 * self.lanes  # a rest would be masked
@@ -294,10 +301,10 @@ class CodeWriter(Values):
 
     def _register(self, variable: Tir, like: Expr, lane: Size) -> Expr:
         self.bound[handle := object()] = variable
-        return node("register", like.dtype, handle, lane_of(like, lane))
+        return node(Register, like.dtype, handle, lane_of(like, lane))
 
     def assign(self, variable: Expr, value: Expr) -> None:
-        register, mask = self.bound[variable.args[0]], self.masks.get(lane_of(variable))
+        register, mask = self.bound[Register.of(variable).handle], self.masks.get(lane_of(variable))
         new = self._now(value, width_of(variable))
         self.function.assign(register, new if mask is None else tirx.Select(mask, new, register))
 
@@ -330,21 +337,21 @@ class CodeWriter(Values):
                 return False
             if not all(axis in self.bound or isinstance(axis, Lane) for axis in term.axes):
                 return False
-            if any(isinstance(inner, Expr) and inner.op == "accumulator" for inner in walk(term)):
+            if find(Accumulator, term):
                 return False
             return bool(reductions(term)) if only_reductions else True
 
         def is_open(term: Term) -> bool:
-            return not is_ready(term) and getattr(term, "op", "") != "guarded"
+            return not is_ready(term) and not isinstance(term, Guarded)
 
         for term in walk(parts(value) if isinstance(value, tuple) else value, is_open):
-            if is_ready(term) and term.op not in ("const", "register"):
+            if is_ready(term) and not isinstance(term, Constant | Register):
                 self.function.remember(term, self.value(term))
 
-    def reduce(self, value: Expr) -> Tir:
-        kind, body, *axes = value.args
+    def reduce(self, value: Reduction) -> Tir:
+        kind, body = value.kind, value.body
         self.hoist(body, only_reductions=True)
-        body, axes = split_axes(body, axes)
+        body, axes = split_axes(body, value.over)
         body, axes = merge_axes(body, by_falling_stride(body, axes))
         outer_lane, last = lane_of(value), axes[-1]
         along = outer_lane is None and is_nearly_dense_along(body, last)
@@ -364,8 +371,8 @@ class CodeWriter(Values):
                 partial = self.variable(identity_of(kind, value.dtype), lane_of(so_far) or 0)
             for position in self.masked_vectors(count, lane):
                 item = substitute(body, index | {last: first + position})
-                if kind == "add" and item.op == "mul":
-                    self.assign(partial, apply("fma", *item.args, partial))
+                if kind == "add" and (factors := operands_of(item, "mul")):
+                    self.assign(partial, apply("fma", *factors, partial))
                 else:
                     self.assign(partial, apply(kind, partial, item))
             if is_long:
@@ -376,7 +383,7 @@ class CodeWriter(Values):
 
     def store(self, place: Expr, value: Expr) -> None:
         self.next_statement()
-        self.write(place, value)
+        self.write(Read.of(place), value)
 
     def copy(self, destination: Expr, source: Expr, count: Size) -> None:
         """That many elements, from those two on."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from tvm_ep.compiler.ir.expr import (
     ROUNDER,
+    Call,
     Expr,
     apply,
     by_reciprocals,
@@ -173,7 +174,7 @@ def _wave(name: str, phase: float) -> Callable[[Expr], Expr]:
         rest = fma(turns - phase, -math.pi, wide).astype("float32")
         value = rest * _polynomial(rest * rest, _SIN)
         value = where((turns.astype("int32") & 1).equals(1), -value, value)
-        return guarded(abs(x) > 1e6, node("library", x.dtype, name, x), value)
+        return guarded(abs(x) > 1e6, node(Call, x.dtype, name, "", (x,)), value)
 
     return wave
 
@@ -197,4 +198,4 @@ def expand(name: str, args: Sequence[Expr]) -> Expr:
         return POLYNOMIALS[name](by_reciprocals(x) if name in ("erf", "tanh") else x)
     if name == "sigmoid":
         return 1.0 / (apply("exp", -x) + 1.0)
-    return node("library", x.dtype, "exp" if name == "exp_nonpositive" else name, *args)
+    return node(Call, x.dtype, "exp" if name == "exp_nonpositive" else name, "", tuple(args))

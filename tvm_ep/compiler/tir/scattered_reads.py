@@ -10,7 +10,7 @@ from tvm import tirx
 
 from tvm_ep.compiler.ir.expr import Computed
 from tvm_ep.compiler.ir.sizes import Axis, Size, terms_of
-from tvm_ep.compiler.ir.term import substitute, walk
+from tvm_ep.compiler.ir.term import find, substitute
 from tvm_ep.compiler.tir import operations
 from tvm_ep.compiler.tir.operations import Tir, constant
 
@@ -27,10 +27,8 @@ class Run:
 
 
 def find_runs(offset: Size, lane: Axis, width: int, is_masked: bool) -> list[Run]:
-    """None, if reading lane by lane is better."""
-    if width < _FEWEST_LANES or any(
-        isinstance(t, Computed) and lane in t.axes for t in walk(offset)
-    ):
+    """The runs that cover a vector's elements, or none if reading lane by lane is better."""
+    if width < _FEWEST_LANES or any(lane in index.axes for index in find(Computed, offset)):
         return []
     neighbours: dict[Size, dict[int, int]] = {}
     for number in range(width):

@@ -2,22 +2,40 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from tvm import ir, tirx
 
-from tvm_ep.compiler.ir.expr import Computed, Expr, Pointer, address_of
+from tvm_ep.compiler.ir.expr import (
+    Call,
+    Computed,
+    Constant,
+    Expr,
+    Guarded,
+    IsNegative,
+    Operation,
+    Pointer,
+    Read,
+    Reduction,
+    Register,
+    SizeValue,
+    address_of,
+    operands_of,
+)
 from tvm_ep.compiler.ir.sizes import (
     Axis,
+    Monomial,
     Polynomial,
+    Shape,
     Size,
     SizeFunction,
     Sym,
     never_negative,
     stride,
 )
-from tvm_ep.compiler.ir.term import Term, substitute, walk
+from tvm_ep.compiler.ir.term import Term, find, substitute
 from tvm_ep.compiler.tir import math, operations
 from tvm_ep.compiler.tir.function import Function
 from tvm_ep.compiler.tir.intrinsics import call_on_words, nearest_bytes, opaque
@@ -27,7 +45,7 @@ from tvm_ep.compiler.tir.scattered_reads import find_runs, read_runs
 
 
 class Lane(Axis):
-    """An axis whose steps are the lanes of a vector."""
+    """An axis whose indices are the lanes of a vector."""
 
     def __init__(self, width: int) -> None:
         super().__init__(width)
@@ -45,15 +63,15 @@ def width_of(*values: Any) -> int:
 
 
 def _in_every_lane(condition: Expr, lane: Lane) -> Expr | None:
-    """A scalar condition for that, if checking the first lane and the last is enough."""
+    """A scalar test of whether a condition holds in all lanes, if the first and last tell that."""
     if lane not in condition.axes:
         return condition
-    if condition.op == "and":
-        a, b = (_in_every_lane(part, lane) for part in condition.args)
+    if both := operands_of(condition, "and"):
+        a, b = (_in_every_lane(part, lane) for part in both)
         return a and b and a & b
-    if condition.op != "negative" or not isinstance(step := stride(condition.args[0], lane), int):
-        return None
-    return substitute(condition, {lane: lane.width - 1 if step > 0 else 0})
+    if isinstance(condition, IsNegative) and isinstance(slope := stride(condition.size, lane), int):
+        return substitute(condition, {lane: lane.width - 1 if slope > 0 else 0})
+    return None
 
 
 class Values:
@@ -85,14 +103,14 @@ class Values:
         if isinstance(size, Lane):
             return tirx.Ramp(constant(0), constant(1), size.width)
         if isinstance(size, Computed):
-            return self.value(size.args[0])
+            return self.value(size.value)
         if (known := self.function.recall(size)) is not None:
             return known
         if isinstance(size, Polynomial):
             return self._polynomial(size)
         assert isinstance(size, SizeFunction), f"{size} has no value here"
         result = self.function.keep(self._call(size))
-        if not any(isinstance(term, Computed) for term in walk(size)):
+        if not find(Computed, size):
             self.function.remember(size, result)
         return result
 
@@ -103,18 +121,18 @@ class Values:
                 lambda a, b: make(spread(a, operations.type_of(b)[1]), b), items
             )
 
-        products = [
-            combine(tirx.Mul, [*map(self.size, atoms)] + [constant(c)] * (c != 1 or not atoms))
-            for atoms, c in size.terms.items()
-        ]
-        return combine(tirx.Add, products)
+        def term(atoms: Monomial, coefficient: int) -> Tir:
+            factors: Shape = atoms if atoms and coefficient == 1 else (*atoms, coefficient)
+            return combine(tirx.Mul, list(map(self.size, factors)))
+
+        return combine(tirx.Add, list(itertools.starmap(term, size.terms.items())))
 
     def _call(self, size: SizeFunction) -> Tir:
         lanes = width_of(size)
-        a, b = (spread(self.size(arg), lanes) for arg in size.args)
+        a, b = (spread(self.size(side), lanes) for side in (size.left, size.right))
         if size.name != "floordiv":
             return (tirx.Min if size.name == "minimum" else tirx.Max)(a, b)
-        dividend, divisor = size.args
+        dividend, divisor = size.left, size.right
         if isinstance(divisor, int) and divisor.bit_count() == 1:
             return tirx.RShift(a, constant(divisor.bit_length() - 1, lanes=lanes))
         if isinstance(divisor, Sym):
@@ -126,10 +144,10 @@ class Values:
         return tirx.Add(tirx.Div(a, b), tirx.RShift(tirx.Mod(a, b), constant(63, lanes=lanes)))
 
     def value(self, value: Expr, lanes: int = 1) -> Tir:
-        if value.op == "const":
-            return constant(value.args[0], value.dtype, lanes)
-        if value.op == "register":
-            return spread(self.bound[value.args[0]], lanes)
+        if isinstance(value, Constant):
+            return constant(value.value, value.dtype, lanes)
+        if isinstance(value, Register):
+            return spread(self.bound[value.handle], lanes)
         key = (self._statement, value)
         result = self.function.recall(value)
         result = self.function.recall(key) if result is None else result
@@ -140,45 +158,50 @@ class Values:
         return spread(result, lanes)
 
     def _compute(self, value: Expr) -> Tir:
-        op, args, lanes = value.op, value.args, width_of(value)
-        if op == "index":
-            return self.size(args[0])
-        if op == "negative":
-            return tirx.LT(self.size(args[0]), constant(0, lanes=lanes))
-        if op == "read":
-            return self._read(value)
-        if op == "guarded":
-            return self._guarded(value)
-        if op == "reduce":
-            # Its own statements store nothing, so what this one has computed still holds.
-            statement, total = self._statement, self.reduce(value)
-            self._statement = statement
-            return total
-        if op == "library":
-            return operations.library_call(args[0], [self.value(x, lanes) for x in args[1:]])
-        if op == "opaque":
-            return opaque(self.function, self.value(args[0]))
-        if op == "intrinsic":
-            words = [self.value(x, lanes) for x in args[2:]]
-            return call_on_words(self.function, args[0], args[1], value.dtype, words)
-        # Before a polynomial too, so that the recursion does not go through it to reach them.
-        operands = [self.value(arg, lanes) for arg in args]
-        is_whole_avx = self.target.lanes() == 8 and lanes % 8 == 0
-        if op == "level" and value.dtype in ("uint8", "int8") and is_whole_avx:
-            return nearest_bytes(self.function, *operands)
-        if op not in (*OPERATIONS, "cast", "reinterpret"):
-            return self.value(math.expand(op, args))
-        if op == "cast":
-            return operations.cast(operands[0], value.dtype)
-        if op == "reinterpret":
-            return operations.call(op, vector_type(value.dtype, lanes), *operands)
-        return OPERATIONS[op](*operands)
+        lanes = width_of(value)
+        match value:
+            case SizeValue():
+                return self.size(value.size)
+            case IsNegative():
+                return tirx.LT(self.size(value.size), constant(0, lanes=lanes))
+            case Read():
+                return self._read(value)
+            case Guarded():
+                return self._guarded(value)
+            case Reduction():
+                # Its own statements store nothing, so what this one has computed still holds.
+                statement, total = self._statement, self.reduce(value)
+                self._statement = statement
+                return total
+            case Call(name=name, signature=signature):
+                operands = [self.value(x, lanes) for x in value.operands]
+                if not signature:
+                    return operations.library_call(name, operands)
+                return call_on_words(self.function, name, signature, value.dtype, operands)
+        return self._operation(Operation.of(value), lanes)
 
-    def reduce(self, value: Expr) -> Tir:
+    def _operation(self, value: Operation, lanes: int) -> Tir:
+        # Before a polynomial too, so that the recursion does not go through it to reach them.
+        operands = [self.value(operand, lanes) for operand in value.operands]
+        is_whole_avx = self.target.lanes() == 8 and lanes % 8 == 0
+        match value.name:
+            case "cast":
+                return operations.cast(operands[0], value.dtype)
+            case "reinterpret":
+                return operations.call("reinterpret", vector_type(value.dtype, lanes), *operands)
+            case "opaque":
+                return opaque(self.function, *operands)
+            case "level" if value.dtype in ("uint8", "int8") and is_whole_avx:
+                return nearest_bytes(self.function, *operands)
+            case name if name in OPERATIONS:
+                return OPERATIONS[name](*operands)
+        return self.value(math.expand(value.name, value.operands))
+
+    def reduce(self, value: Reduction) -> Tir:
         raise NotImplementedError
 
-    def _guarded(self, value: Expr) -> Tir:
-        condition, then, otherwise = value.args
+    def _guarded(self, value: Guarded) -> Tir:
+        condition, then, otherwise = value.condition, value.then, value.otherwise
         lane, lanes = lane_of(condition), width_of(value)
         result = self.function.variable(value.dtype, lanes)
         if lane is None:
@@ -188,7 +211,7 @@ class Values:
                 self.function.assign(result, self.value(otherwise, lanes))
             return result
         everywhere = _in_every_lane(condition, lane)
-        if everywhere is None or any(getattr(term, "op", "") == "guarded" for term in walk(then)):
+        if everywhere is None or find(Guarded, then):
             self._assign_masked(result, value, lane)
             return result
         with self.function.when(self.value(everywhere)):  # as it is, away from the borders
@@ -197,15 +220,18 @@ class Values:
             self._assign_masked(result, value, lane)
         return result
 
-    def _assign_masked(self, result: Tir, value: Expr, lane: Lane) -> None:
-        condition, then, otherwise = value.args
-        flag = self.value(condition)
+    def _assign_masked(self, result: Tir, value: Guarded, lane: Lane) -> None:
+        flag = self.value(value.condition)
         self.function.assign(result, constant(0, value.dtype, lane.width))
-        for mask, side in ((flag, then), (tirx.Not(flag), otherwise)):
+        for mask, side in ((flag, value.then), (tirx.Not(flag), value.otherwise)):
             # With some lane active, the tensors that this side reads are not empty.
             active = self._within_mask(lane, mask)
             is_taken = operations.intrinsic("vector.reduce.or", "bool", active)
-            skip = contextlib.nullcontext() if side.op == "const" else self.function.when(is_taken)
+            skip = (
+                contextlib.nullcontext()
+                if isinstance(side, Constant)
+                else self.function.when(is_taken)
+            )
             with skip, self.masked(lane, mask):
                 chosen = tirx.Select(mask, self.value(side, lane.width), result)
                 self.function.assign(result, chosen)
@@ -220,13 +246,13 @@ class Values:
         return tirx.reinterpret(ir.PointerType(ir.PrimType("uint8")), self.size(address))
 
     def _index(self, offset: Size, lane: Lane | None) -> Tir:
-        step = stride(offset, lane) if lane else None
-        if lane is None or step is None or lane in self.masks:
+        gap = stride(offset, lane) if lane else None
+        if lane is None or gap is None or lane in self.masks:
             return self.size(offset)
-        return tirx.Ramp(self.size(substitute(offset, {lane: 0})), self.size(step), lane.width)
+        return tirx.Ramp(self.size(substitute(offset, {lane: 0})), self.size(gap), lane.width)
 
-    def _read(self, read: Expr) -> Tir:
-        pointer, offset = read.args
+    def _read(self, read: Read) -> Tir:
+        pointer, offset = read.pointer, read.offset
         lane, lanes = lane_of(offset), width_of(offset)
         stored = "uint8" if read.dtype == "bool" else read.dtype
         mask = self.masks.get(lane)
@@ -251,8 +277,8 @@ class Values:
         address, zeros = self.raw_pointer((pointer + start).address), constant(0, dtype, length)
         return operations.intrinsic("masked.load", vector_type(dtype, length), address, mask, zeros)
 
-    def write(self, place: Expr, value: Expr) -> None:
-        pointer, offset = place.args
+    def write(self, place: Read, value: Expr) -> None:
+        pointer, offset = place.pointer, place.offset
         lane, lanes = lane_of(offset), width_of(offset)
         stored, mask = self.value(value, lanes), self.masks.get(lane)
         stored = operations.cast(stored, "uint8") if place.dtype == "bool" else stored

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.dtypes import DTYPES
-from tvm_ep.compiler.ir.expr import Expr, apply, const, fma, node
+from tvm_ep.compiler.ir.expr import Call, Expr, apply, const, fma, node
 
 _PMADDWD = "x86.sse2.pmadd.wd", "x86.avx2.pmadd.wd", "x86.avx512.pmaddw.d.512"
 _PMADDUBSW = "x86.ssse3.pmadd.ub.sw.128", "x86.avx2.pmadd.ub.sw", "x86.avx512.pmaddubs.w.512"
@@ -93,11 +93,11 @@ class Dot:
         elements = " ".join([self.left.removeprefix("u")] * 2)
         if self.result == "total":
             signature = f"{total.dtype} {total.dtype} {elements}"
-            return node("intrinsic", total.dtype, name, signature, total, *operands)
+            return node(Call, total.dtype, name, signature, (total, *operands))
         if self.result == "products":
-            total += node("intrinsic", "int32", name, f"int32 {elements}", *operands)
+            total += node(Call, "int32", name, f"int32 {elements}", tuple(operands))
         else:
-            halves = node("intrinsic", "int32", name, f"int16 {elements}", *operands)
+            halves = node(Call, "int32", name, f"int16 {elements}", tuple(operands))
             if self.keeps_halves:
                 total = apply("add_halves", total, halves)
             else:
@@ -159,7 +159,7 @@ def for_integers(target: Target, left: range, right: range, block: int = 0) -> D
 def _sum_of_halves(halves: Expr, lanes: int) -> Expr:
     ones = const(0x00010001, "int32")
     name = _PMADDWD[_LANES.index(lanes)]
-    return node("intrinsic", "int32", name, "int32 int16 int16", halves, ones)
+    return node(Call, "int32", name, "int32 int16 int16", (halves, ones))
 
 
 def _elements(word: Expr, dtype: str) -> list[Expr]:

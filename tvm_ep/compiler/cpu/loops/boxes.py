@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from tvm_ep.compiler.ir.expr import Expr, const
+from tvm_ep.compiler.ir.expr import Expr, Guarded, IsNegative, const, operands_of
 from tvm_ep.compiler.ir.sizes import Axis, Size, bounds, maximum, minimum, product, stride
-from tvm_ep.compiler.ir.term import rewrite, substitute
+from tvm_ep.compiler.ir.term import replace_terms, substitute
 
 _LONG_RUN = 1024  # elements in a row; shorter parts are better written in one pass
 _LONG_ROW = 256  # for which a guard costs nothing
@@ -39,15 +39,14 @@ def _cut(both: tuple[Expr, Expr], axes: list[Axis], number: int) -> Iterator[Box
         (edge, axis.extent - edge, not holds_before),
     ):
         if length != 0:
-            part, known = Axis(length), {condition: const(holds, "bool")}
-            own = rewrite(both, lambda term, _: known.get(term))  # noqa: B023
+            part, own = Axis(length), replace_terms(both, {condition: const(holds, "bool")})
             own_axes = [part if each is axis else each for each in axes]
             yield from _cut(substitute(own, {axis: start + part}), own_axes, number)
 
 
 def _bound_on(value: Expr, axis: Axis) -> tuple[Expr, Size, bool] | None:
     """A condition of the value's guard, the index at which it changes, and what it is before."""
-    for part in conjuncts(value.args[0]) if value.op == "guarded" else ():
+    for part in conjuncts(value.condition) if isinstance(value, Guarded) else ():
         if bound := as_bound(part, axis):
             return part, *bound
     return None
@@ -55,16 +54,16 @@ def _bound_on(value: Expr, axis: Axis) -> tuple[Expr, Size, bool] | None:
 
 def as_bound(condition: Expr, axis: Axis) -> tuple[Size, bool] | None:
     """The index at which it changes, and whether it holds before that, if nothing else matters."""
-    if condition.op != "negative" or condition.axes != {axis}:
+    if not isinstance(condition, IsNegative) or condition.axes != {axis}:
         return None
-    gap = condition.args[0]
+    gap = condition.size
     slope = stride(gap, axis)
     return (axis - gap, True) if slope == 1 else (gap + axis + 1, False) if slope == -1 else None
 
 
 def conjuncts(condition: Expr) -> Iterator[Expr]:
-    if condition.op == "and":
-        for part in condition.args:
+    if both := operands_of(condition, "and"):
+        for part in both:
             yield from conjuncts(part)
     else:
         yield condition

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.ir.axes import by_falling_stride, is_dense_along, merge_axes
-from tvm_ep.compiler.ir.expr import Expr, apply, identity_of, node, reductions
+from tvm_ep.compiler.ir.expr import Expr, Guarded, Reduction, apply, identity_of, node, reductions
 from tvm_ep.compiler.ir.sizes import (
     Axis,
     Size,
@@ -17,7 +17,7 @@ from tvm_ep.compiler.ir.sizes import (
     product,
     round_up,
 )
-from tvm_ep.compiler.ir.term import rewrite, substitute, walk
+from tvm_ep.compiler.ir.term import find, replace_terms, substitute
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
@@ -28,28 +28,26 @@ _MOST_PARTS = 512  # of a sum; with more it would drift
 _MOST_COLUMNS = 8192  # at once, so that their totals stay in the cache
 
 
-def column_reductions(code: CodeWriter, value: Expr, column: Axis) -> list[Expr]:
+def column_reductions(code: CodeWriter, value: Expr, column: Axis) -> list[Reduction]:
     """All the value's reductions, if each is long and runs down the columns. Otherwise none."""
     found = reductions(value)
 
-    def suits(each: Expr) -> bool:
-        _, body, *axes = each.args
-        is_long = bounds(product(axis.extent for axis in axes))[1] >= _FEWEST_ROWS
-        is_down = is_dense_along(body, column) and not reductions(body)
+    def suits(each: Reduction) -> bool:
+        is_long = bounds(product(axis.extent for axis in each.over))[1] >= _FEWEST_ROWS
+        is_down = is_dense_along(each.body, column) and not reductions(each.body)
         return is_long and is_down and len(_merged(each)[1]) == 1
 
     if not found or bounds(column.extent)[1] <= 2 * code.wide or not all(map(suits, found)):
         return []
-    return [] if any(getattr(term, "op", "") == "guarded" for term in walk(value)) else found
+    return [] if find(Guarded, value) else found
 
 
-def _merged(reduction: Expr) -> tuple[Expr, list[Axis]]:
-    _, body, *axes = reduction.args
-    return merge_axes(body, by_falling_stride(body, axes))
+def _merged(reduction: Reduction) -> tuple[Expr, list[Axis]]:
+    return merge_axes(reduction.body, by_falling_stride(reduction.body, reduction.over))
 
 
 def emit_by_rows(
-    code: CodeWriter, store: Expr, value: Expr, axes: Sequence[Axis], found: Sequence[Expr]
+    code: CodeWriter, store: Expr, value: Expr, axes: Sequence[Axis], found: Sequence[Reduction]
 ) -> None:
     *outer, column = axes
     extents = [axis.extent for axis in outer]
@@ -65,7 +63,7 @@ def emit_by_rows(
         columns = code.index(minimum(column.extent - first, length))
         at = dict(zip(outer, index, strict=True))
         for each, total in totals.items():
-            kind, (body, (row,)) = each.args[0], _merged(each)
+            kind, (body, (row,)) = each.kind, _merged(each)
             for j in code.vectors(round_up(columns, code.lanes)):
                 code.store(total[j], identity_of(kind, each.dtype))
             height = _rows_at_once(row.extent)
@@ -74,11 +72,10 @@ def emit_by_rows(
                 step = Axis(height if is_even else minimum(row.extent - part * height, height))
                 for j in code.vectors(columns, code.wide):
                     term = substitute(body, at | {row: part * height + step, column: first + j})
-                    partial = node("reduce", each.dtype, kind, term, step)
+                    partial = node(Reduction, each.dtype, kind, term, (step,))
                     code.store(total[j], apply(kind, total[j], partial))
         for j in code.vectors(columns):
-            ready = {each: total[j] for each, total in totals.items()}
-            result = rewrite(value, lambda term, _: ready.get(term))  # noqa: B023
+            result = replace_terms(value, {each: total[j] for each, total in totals.items()})
             code.store(*substitute((store, result), at | {column: first + j}))
 
 

@@ -22,7 +22,7 @@ from tvm_ep.compiler.ir.axes import (
     reads,
     split_axes,
 )
-from tvm_ep.compiler.ir.expr import Expr, below, lift, reduce, reductions, where
+from tvm_ep.compiler.ir.expr import Expr, Guarded, Read, below, lift, reduce, reductions, where
 from tvm_ep.compiler.ir.loops import Check, Loops, Update
 from tvm_ep.compiler.ir.sizes import (
     Axis,
@@ -33,7 +33,7 @@ from tvm_ep.compiler.ir.sizes import (
     total,
     typical,
 )
-from tvm_ep.compiler.ir.term import substitute, walk
+from tvm_ep.compiler.ir.term import find, substitute
 from tvm_ep.runtime.program.program import Slot
 
 if TYPE_CHECKING:
@@ -52,9 +52,9 @@ _SHORTEST_COPY = 128  # elements, that are worth a call
 class VectorLoops(Loops, Kernel):
     @property
     def work(self) -> Size:
-        terms = sum(isinstance(term, Expr) for term in walk(self.value))
+        terms = len(find(Expr, self.value))
         passes = [self.axes] + [
-            (*(axis for axis in self.axes if axis in each.axes), *each.args[2:])
+            (*(axis for axis in self.axes if axis in each.axes), *each.over)
             for each in reductions(self.value)
         ]
         steps = total(product(axis.extent for axis in axes) for axes in passes)
@@ -115,7 +115,7 @@ class VectorLoops(Loops, Kernel):
         inner = [each for each in reductions(value) if last in each.axes]
         if not inner:
             return code.width_for(value, last.extent)
-        long_axes = [a for r in inner for a in r.args[2:] if typical(a.extent) >= _SHORT_REDUCTION]
+        long_axes = [a for r in inner for a in r.over if typical(a.extent) >= _SHORT_REDUCTION]
         if is_dense_along(tuple(inner), last):
             is_narrow = bounds(last.extent)[1] <= NEARLY_DENSE
             is_nearly_dense = any(is_nearly_dense_along(tuple(inner), axis) for axis in long_axes)
@@ -125,7 +125,7 @@ class VectorLoops(Loops, Kernel):
 
 def _is_narrow_copy(both: tuple[Expr, Expr], last: Axis) -> bool:
     """Of elements that would fill only a part of each vector."""
-    is_dense = all(each.op == "read" and stride(each.args[1], last) == 1 for each in both)
+    is_dense = all(isinstance(each, Read) and stride(each.offset, last) == 1 for each in both)
     is_narrow = np.dtype(both[0].dtype).itemsize < 4
     return is_dense and is_narrow and bounds(last.extent)[1] >= _SHORTEST_COPY
 
@@ -141,9 +141,9 @@ def _with_last_axes_joined(
     ):
         return None
     *outer, row, column = axes
-    is_plain = not any(getattr(term, "op", "") in ("reduce", "guarded") for term in walk(both))
-    is_regular = not any(reads(read.args) for read in reads(both))
-    is_dense = (stride(both[0].args[1], row), stride(both[0].args[1], column)) == (length, 1)
+    is_plain = not reductions(both) and not find(Guarded, both)
+    is_regular = not any(reads(read.offset) for read in reads(both))
+    is_dense = [stride(Read.of(both[0]).offset, axis) for axis in (row, column)] == [length, 1]
     if not (is_plain and is_regular and is_dense and bounds(row.extent)[1] >= _MANY_ROWS):
         return None
     flat = Axis(row.extent * length)
@@ -159,7 +159,7 @@ def _outermost(value: Expr, axes: list[Axis]) -> list[Expr]:
 class SerialUpdate(Update, Kernel):
     def emit(self, code: CodeWriter) -> None:
         last = self.axes[-1] if self.axes else Axis(1)
-        is_dense = last is not self.carried and stride(self.store.args[1], last) == 1
+        is_dense = last is not self.carried and stride(Read.of(self.store).offset, last) == 1
         with contextlib.ExitStack() as loops:
             index = {axis: loops.enter_context(code.loop(axis.extent)) for axis in self.axes[:-1]}
             for position in code.vectors(last.extent, code.lanes if is_dense else 1):
@@ -169,7 +169,7 @@ class SerialUpdate(Update, Kernel):
 @dataclass(frozen=True)
 class SerialCheck(Check, Kernel):
     def emit(self, code: CodeWriter) -> None:
-        status = self.store.args[0]
+        status = Read.of(self.store).pointer
 
         def is_bad(*index: Size) -> Expr:
             bad = substitute(self.bad, dict(zip(self.axes, index, strict=True)))

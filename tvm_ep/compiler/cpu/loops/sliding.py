@@ -13,9 +13,19 @@ from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.cpu.loops.boxes import as_bound, conjuncts
 from tvm_ep.compiler.ir.axes import reads
-from tvm_ep.compiler.ir.expr import TRUE, Expr, apply, guarded, identity_of, node, reductions
+from tvm_ep.compiler.ir.expr import (
+    TRUE,
+    Expr,
+    Guarded,
+    Reduction,
+    apply,
+    guarded,
+    identity_of,
+    node,
+    reductions,
+)
 from tvm_ep.compiler.ir.sizes import Axis, Size, ceildiv, maximum, minimum, round_up, stride
-from tvm_ep.compiler.ir.term import rewrite, substitute
+from tvm_ep.compiler.ir.term import replace_terms, substitute
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
@@ -26,7 +36,7 @@ _LINES_AT_ONCE = 8  # a load that straddles two stores just made would wait for 
 
 @dataclass(frozen=True)
 class SlidingWindow:
-    reduction: Expr
+    reduction: Reduction
     taps: int
     step: int  # from one output's window to the next
     column: Axis  # of the padded line
@@ -39,19 +49,19 @@ class SlidingWindow:
         """The value's one reduction, if it is such a window and has padding."""
         if len(found := reductions(value)) != 1:
             return None
-        kind, body, *others, tap = found[0].args
+        kind, body, (*others, tap) = found[0].kind, found[0].body, found[0].over
         identity = identity_of(kind, body.dtype)
-        if body.op != "guarded" or body.args[2] is not identity or len(reads(body)) != 1:
+        if not isinstance(body, Guarded) or body.otherwise is not identity or len(reads(body)) != 1:
             return None
-        offset, taps = reads(body)[0].args[1], tap.extent
+        offset, taps = reads(body)[0].offset, tap.extent
         step = stride(offset, output)
         if stride(offset, tap) != 1 or not (isinstance(step, int) and isinstance(taps, int)):
             return None
         if not 0 < step <= taps <= _MOST_TAPS:
             return None
         column = Axis(maximum((output.extent - 1) * step + taps, 0))
-        parts = substitute(body.args[:2], {output: 0, tap: column})
-        if substitute(parts, {column: output * step + tap}) != body.args[:2]:
+        parts = substitute((body.condition, body.then), {output: 0, tap: column})
+        if substitute(parts, {column: output * step + tap}) != (body.condition, body.then):
             return None
         first, end, is_inside = _split_bounds(parts[0], column)
         element = guarded(is_inside, parts[1], identity)
@@ -61,7 +71,7 @@ class SlidingWindow:
 
     def emit(self, code: CodeWriter, store: Expr, value: Expr, axes: Sequence[Axis]) -> None:
         *outer, line, output = axes if len(axes) > 1 else (Axis(1), *axes)
-        kind, dtype = self.reduction.args[0], self.reduction.dtype
+        kind, dtype = self.reduction.kind, self.reduction.dtype
         pitch = round_up(self.column.extent, 2 * code.lanes) + code.lanes  # to share no cache set
         staged = code.scratch(dtype, minimum(line.extent, _LINES_AT_ONCE) * pitch)
         for j in code.vectors(minimum(line.extent, _LINES_AT_ONCE) * pitch):
@@ -82,14 +92,13 @@ class SlidingWindow:
                 for j in code.masked_vectors(output.extent, code.lane(output.extent, code.lanes)):
                     tap = Axis(self.taps)
                     element = staged[i * pitch + j * self.step + tap]
-                    total = {self.reduction: _unrolled(kind, element, tap)}
-                    result = rewrite(value, lambda term, _: total.get(term))  # noqa: B023
+                    result = replace_terms(value, {self.reduction: _unrolled(kind, element, tap)})
                     code.store(*substitute((store, result), at | {line: top + i, output: j}))
 
 
 def _unrolled(kind: str, element: Expr, tap: Axis) -> Expr:
     if not isinstance(tap.extent, int) or not 0 < tap.extent <= _MOST_TAPS or reductions(element):
-        return node("reduce", element.dtype, kind, element, tap)
+        return node(Reduction, element.dtype, kind, element, (tap,))
     terms = (substitute(element, {tap: number}) for number in range(tap.extent))
     return functools.reduce(functools.partial(apply, kind), terms)
 

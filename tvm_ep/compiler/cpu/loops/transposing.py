@@ -18,6 +18,7 @@ from tvm_ep.compiler.ir.axes import is_dense_along, reads
 from tvm_ep.compiler.ir.expr import (
     FALSE,
     Expr,
+    Read,
     address_of,
     below,
     lift,
@@ -41,14 +42,14 @@ def axis_to_read_along(value: Expr, axes: Sequence[Axis]) -> Axis | None:
     if bounds(last.extent)[1] < NARROWEST:
         return None
     most_axes = max((len(read.axes) for read in moving), default=0)
-    if any(stride(r.args[1], last) == 1 and len(r.axes) == most_axes > 1 for r in moving):
+    if any(stride(r.offset, last) == 1 and len(r.axes) == most_axes > 1 for r in moving):
         return None
     if len(moving) == 1 and is_dense_along(moving, last):
         return None
     for axis in others:
         # Any other reduction is better computed once, outside the loops that it ignores.
         are_elementwise = all({axis, last} <= each.axes for each in reductions(value))
-        is_long = bounds(axis.extent)[1] >= NARROWEST + (value.op != "read")
+        is_long = bounds(axis.extent)[1] >= NARROWEST + (not isinstance(value, Read))
         if is_long and is_dense_along(moving, axis) and are_elementwise:
             return axis
     return None
@@ -65,7 +66,7 @@ def emit_transposed(
         side //= 2
     is_large = bounds(product(a.extent for a in axes))[1] * itemsize > code.target.cache_bytes // 2
     # The last square overlaps its neighbour, unless the result may have replaced an operand.
-    may_overlap = all(each.args[1] != store.args[1] for each in reads(value))
+    may_overlap = all(each.offset != Read.of(store).offset for each in reads(value))
     runs = maximum(written.extent // _RUN, 1)
     extents = [*(axis.extent for axis in others), runs]
     with (
@@ -101,8 +102,9 @@ def emit_transposed(
 
 def _pitch(place: Expr, along: Axis, across: Axis) -> Size | None:
     """From one row to the next, if they are vectors in memory."""
-    is_dense = place.op == "read" and stride(place.args[1], along) == 1
-    return stride(place.args[1], across) if is_dense else None
+    if isinstance(place, Read) and stride(place.offset, along) == 1:
+        return stride(place.offset, across)
+    return None
 
 
 def _not_beyond(start: Size, extent: Size, side: int) -> Size:
@@ -130,7 +132,9 @@ def _prefetch(
     """A square's lines are far apart, which the hardware's prefetchers do not follow."""
     with code.loop(side) as i:
         for place in places:
-            if not reads(place.args):  # an index that is data could not be read beyond the end
+            if not reads(
+                Read.of(place).offset
+            ):  # an index that is data could not be read beyond the end
                 code.prefetch(substitute(address_of(place), corner | {across: corner[across] + i}))
 
 

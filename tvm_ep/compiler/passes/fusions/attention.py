@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tvm_ep.compiler.ir.attention import Attention, Softmax
-from tvm_ep.compiler.ir.expr import TRUE, Expr
+from tvm_ep.compiler.ir.expr import TRUE, Expr, Load
 from tvm_ep.compiler.ir.graph import Graph, Step
 from tvm_ep.compiler.ir.products import Product
 from tvm_ep.compiler.ir.sizes import Axis, Size, ravel, terms_of
@@ -37,7 +37,7 @@ def _join_products(graph: Graph) -> None:
 
 def _is_plain(kernel: Product) -> bool:
     """Whether it multiplies two activations, with no taps and no padding."""
-    is_weight = kernel.right.element.args[0].recipe is not None
+    is_weight = kernel.right.tensor.recipe is not None
     return (
         kernel.tap.extent == 1 and kernel.inside_input & kernel.is_stored is TRUE and not is_weight
     )
@@ -55,8 +55,8 @@ def _match(first: Step, middle: Step, last: Step) -> Attention | None:
         return None
     if any(ours.extent != theirs.extent for ours, theirs in pairs.items()):
         return None
-    score_at: Expr = substitute(scores.store, pairs)
-    row = ravel(score_at.args[1:-1], first.writes[0].shape[:-1])
+    score_at = Load.of(substitute(scores.store, pairs))
+    row = ravel(score_at.index[:-1], first.writes[0].shape[:-1])
     in_row: dict[Axis, Size] = {weights.row: row, weights.column: mix.depth}
     if not (
         _same_element(substitute(weights.score, in_row), score_at)
@@ -72,10 +72,9 @@ def _match(first: Step, middle: Step, last: Step) -> Attention | None:
 
 
 def _same_element(a: Expr, b: Expr) -> bool:
-    tensor = a.args[0]
-    if a.op != "load" or tensor is not b.args[0]:
+    if not (isinstance(a, Load) and isinstance(b, Load) and a.tensor is b.tensor):
         return False
-    return ravel(a.args[1:], tensor.shape) == ravel(b.args[1:], tensor.shape)
+    return ravel(a.index, a.tensor.shape) == ravel(b.index, b.tensor.shape)
 
 
 def _share_key_heads(graph: Graph) -> None:
@@ -102,12 +101,11 @@ def _members(attention: Attention, uses: Uses) -> int:
     """How many neighbouring heads read the same memory, through views such as an Expand."""
 
     def resolve(term: Term, visit: Callable[[Any], Any]) -> Expr | None:
-        writers = uses.writers[term.args[0]] if isinstance(term, Expr) and term.op == "load" else []
-        if not (writers and uses.is_definition(writers[0])):
+        if not (isinstance(term, Load) and (writers := uses.writers[term.tensor])):
             return None
-        if writers[0].computation.value.op != "load":
+        if not (uses.is_definition(writers[0]) and isinstance(writers[0].computation.value, Load)):
             return None
-        source = value_at(writers[0], term.args[1:])
+        source = value_at(writers[0], term.index)
         return visit(source) if count_divisions(source) <= MOST_DIVISIONS else None
 
     heads = attention.head.extent

@@ -7,18 +7,27 @@ a smaller tensor. Its own operands are then read at those positions, and may shr
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tvm_ep.compiler.ir.attention import Attention, Softmax, softmax
-from tvm_ep.compiler.ir.expr import Computed, Expr
-from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, TensorOperation, current, loads, sizes
+from tvm_ep.compiler.ir.expr import Computed, Load
+from tvm_ep.compiler.ir.graph import (
+    Graph,
+    Step,
+    Tensor,
+    TensorOperation,
+    current,
+    loads,
+    redirect_loads,
+    sizes,
+)
 from tvm_ep.compiler.ir.loops import Loops
 from tvm_ep.compiler.ir.products import Exact, MatMul
 from tvm_ep.compiler.ir.sizes import Axis, Size, Symbol, axes_of, bounds, stride, typical
 from tvm_ep.compiler.ir.tensors import compute, replaced
-from tvm_ep.compiler.ir.term import Term, parts, rewrite, substitute, walk
+from tvm_ep.compiler.ir.term import find, parts, rewrite, substitute
 from tvm_ep.compiler.passes.uses import Uses, value_at
 
 T = TypeVar("T")
@@ -51,10 +60,8 @@ class _Cut:
     def old_index(self, new: Sequence[Size]) -> Sequence[Size]:
         row = new[self.axis] // self.inner
         position = _Position(self.length, self.start, self.count, row % self.count)
-        flat = (row // self.count * self.length + position) * self.inner + new[
-            self.axis
-        ] % self.inner
-        return replaced(new, self.axis, flat)
+        old_row = row // self.count * self.length + position
+        return replaced(new, self.axis, old_row * self.inner + new[self.axis] % self.inner)
 
     def new_index(self, old: Sequence[Size]) -> Sequence[Size]:
         flat = old[self.axis]
@@ -65,7 +72,7 @@ class _Cut:
         return replaced(old, self.axis, kept * self.inner + flat % self.inner)
 
 
-def narrow(graph: Graph) -> None:
+def restrict(graph: Graph) -> None:
     uses, costly = Uses(graph), _after_products(graph)
     done: list[Step] = []  # last first
     readers: dict[Tensor, list[int]] = defaultdict(list)
@@ -74,7 +81,7 @@ def narrow(graph: Graph) -> None:
         tensor, graph.nodes, graph.steps = step.writes[0], step.nodes, []
         is_free = tensor in costly and tensor not in uses.pinned and len(uses.writers[tensor]) == 1
         if is_free and (cut := _cut_for(step, [done[number] for number in readers[tensor]])):
-            smaller = _narrowed(step, cut)
+            smaller = _restricted(step, cut)
             for number in readers[tensor]:
                 done[number] = _redirected(done[number], tensor, smaller, cut)
         for each in reversed(graph.steps or [step]):
@@ -101,10 +108,11 @@ def _after_products(graph: Graph) -> set[Tensor]:
 
 
 def _positions(value: object) -> list[_Position]:
-    return [term for term in walk(value) if isinstance(term, _Position)]
+    return find(_Position, value)
 
 
 def _settled(value: T) -> T:
+    """The value with each `_Position` spelt out as a plain sum."""
     return substitute(value, {each: each.start + each.offset for each in _positions(value)})
 
 
@@ -112,22 +120,20 @@ def _cut_for(step: Step, readers: Sequence[Step]) -> _Cut | None:
     if any(each.branch or isinstance(each.computation, TensorOperation) for each in readers):
         return None
     tensor = step.writes[0]
-    indices = [
-        x.args[1:] for each in readers for x in loads(each.computation) if x.args[0] is tensor
-    ]
-    for axis in _narrowable_axes(step):
+    indices = [x.index for each in readers for x in loads(each.computation) if x.tensor is tensor]
+    for axis in _axes_to_cut(step):
         cut = _union([_needed(index[axis], axis, tensor.shape[axis]) for index in indices])
         if cut and cut.count * _LEAST_SAVING <= typical(cut.length) and _assume(cut, indices):
             return cut
     return None
 
 
-def _narrowable_axes(step: Step) -> Iterable[int]:
+def _axes_to_cut(step: Step) -> Iterable[int]:
     rank, computation = step.writes[0].rank, step.computation
     if isinstance(computation, Attention):
         return [rank - 2]  # the queries
     if isinstance(computation, Loops):
-        return [a for a, i in enumerate(computation.store.args[1:]) if i in computation.axes]
+        return [a for a, i in enumerate(computation.result_index) if i in computation.axes]
     return range(rank - 1)
 
 
@@ -138,7 +144,7 @@ def _needed(index: Size, axis: int, size: Size) -> _Cut | None:
         if inner is None or size % (length * inner) != 0 or index // inner % length is not position:
             return None
         return _Cut(axis, length, inner, position.start, position.count)
-    if any(isinstance(term, Computed) for term in walk(index)):
+    if find(Computed, index):
         return None
     index = substitute(index, dict.fromkeys(_usually_single(index), 0))
     first = substitute(index, dict.fromkeys(axes_of(index), 0))
@@ -160,6 +166,7 @@ def _usually_single(index: Size) -> list[Axis]:
 
 
 def _union(cuts: Sequence[_Cut | None]) -> _Cut | None:
+    """The least cut that holds all of these, if they lie at known distances along one axis."""
     first = cuts[0] if cuts else None
     ends = []
     for cut in cuts:
@@ -183,13 +190,13 @@ def _assume(cut: _Cut, indices: Sequence[Sequence[Size]]) -> bool:
     )
 
 
-def _narrowed(step: Step, cut: _Cut) -> Tensor:
+def _restricted(step: Step, cut: _Cut) -> Tensor:
     """Adds the steps that make the smaller tensor."""
     computation, tensor = step.computation, step.writes[0]
     if isinstance(computation, Loops):
         return compute(cut.shape(tensor.shape), lambda *index: value_at(step, cut.old_index(index)))
     if isinstance(computation, Softmax):
-        return softmax(_cropped(computation.score.args[0], tensor, cut))
+        return softmax(_cropped(Load.of(computation.score).tensor, tensor, cut))
     smaller = Tensor(cut.shape(tensor.shape), tensor.dtype)
     if isinstance(computation, MatMul):
         is_stack = cut.axis < tensor.rank - 2
@@ -204,7 +211,7 @@ def _narrowed(step: Step, cut: _Cut) -> Tensor:
         return smaller
     assert isinstance(computation, Attention)
     query = Axis(smaller.shape[cut.axis])
-    index = replaced(computation.store.args[1:], cut.axis, query)
+    index = replaced(computation.result_index, cut.axis, query)
     moved = substitute(computation, {computation.query: cut.old_index(index)[cut.axis]})
     current().add(dataclasses.replace(moved, store=smaller[index], query=query))
     return smaller
@@ -220,9 +227,5 @@ def _cropped(operand: Tensor, result: Tensor, cut: _Cut) -> Tensor:
 
 
 def _redirected(reader: Step, tensor: Tensor, smaller: Tensor, cut: _Cut) -> Step:
-    def replace(term: Term, visit: Callable[[Any], Any]) -> Expr | None:
-        if isinstance(term, Expr) and term.op == "load" and term.args[0] is tensor:
-            return smaller[cut.new_index(visit(term.args[1:]))]
-        return None
-
-    return dataclasses.replace(reader, computation=rewrite(reader.computation, replace))
+    moved = redirect_loads(reader.computation, {tensor: lambda old: smaller[cut.new_index(old)]})
+    return dataclasses.replace(reader, computation=moved)
