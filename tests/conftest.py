@@ -1,6 +1,7 @@
 """Settings for every test: no telemetry, a cache of their own, and repeatable examples."""
 
 import os
+import sys
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when onnxruntime is imported
 
@@ -17,6 +18,11 @@ hypothesis.settings.register_profile(
     "long", max_examples=500, derandomize=False, print_blob=True, **_COMMON
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("it tests what only Linux has")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,8 +4,8 @@ import onnx
 import pytest
 
 import tvm_ep
+from tests.provider.exporting import TRUSTED, files, load, used_stored_code
 from tests.provider.models import UNSUPPORTED, dense, matrix, mixed
-from tests.provider.test_context import TRUSTED, files, load, used_stored_code
 from tests.support import parse
 from tvm_ep.precompile import compile_models
 

@@ -4,7 +4,16 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import tvm_ep
-from tests.provider.models import UNSUPPORTED, dense, matrix, mixed, rows, session_options
+from tests.provider.models import (
+    UNSUPPORTED,
+    both_ways,
+    branches,
+    dense,
+    matrix,
+    mixed,
+    rows,
+    session_options,
+)
 from tests.support import (
     assert_close,
     assert_on_tvm,
@@ -14,30 +23,6 @@ from tests.support import (
     random,
     tvm_session,
 )
-
-BRANCHES = """g (float[n, 8] x, bool c) => (float[n, 8] y) {{
-    m = Neg(x)
-    y = If(c) <
-        then_branch = t () => (float[n, 8] p) <float[8] k = {{1,2,3,4,5,6,7,8}}> {{
-            u = Mul(m, w)
-            p = Add(u, k)
-        }},
-        else_branch = e () => (float[n, 8] q) <float[8] k = {{8,7,6,5,4,3,2,1}}> {{
-            u = Mul(x, k)
-            q = {last}(u)
-        }}
-    >
-}}"""
-
-
-def branches(last="Relu"):
-    model = parse(BRANCHES.format(last=last), w=matrix()[0])
-    model.opset_import.add(domain="ai.onnx.ml", version=1)
-    return model
-
-
-def both_ways():
-    return [rows() | {"c": np.array(condition)} for condition in (True, False)]
 
 
 def test_an_unsupported_node_with_a_skip_edge_around_it_falls_back(executor):

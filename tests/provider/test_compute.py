@@ -118,7 +118,7 @@ def test_four_threads_share_a_session(executor):
         results = list(pool.map(lambda each: session.run(None, each)[0], feeds))
     for each, result in zip(feeds, results, strict=True):
         assert_close(result, reference.run(None, each)[0])
-    assert len(session._provider.partitions[0].variants[0].machines) <= 4
+    assert len(session._provider.partitions[0].variants[0].vms) <= 4
 
 
 def test_run_async_and_parallel_execution_work():

@@ -2,8 +2,6 @@
 
 import logging
 import os
-import shutil
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,9 +11,24 @@ from onnxruntime.capi import onnxruntime_pybind11_state
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidGraph
 
 import tvm_ep
+from tests.provider.exporting import (
+    DAMAGE,
+    TRUSTED,
+    context_attributes,
+    export,
+    export_group,
+    files,
+    flip,
+    kept_context,
+    load,
+    overwrite,
+    used_stored_code,
+)
 from tests.provider.models import (
     OTHER_CPU,
     UNSUPPORTED,
+    both_ways,
+    branches,
     broadcast,
     dense,
     matrix,
@@ -24,60 +37,12 @@ from tests.provider.models import (
     run_python,
     session_options,
 )
-from tests.provider.test_claims import both_ways, branches
-from tests.support import assert_close, assert_on_tvm, cpu_session, parse, random
+from tests.support import assert_close, cpu_session, parse, random
 from tvm_ep.compiler.cpu.target import resolve_target
 from tvm_ep.precompile import compile_models
 from tvm_ep.provider import context_reader, partition
 from tvm_ep.runtime.host import cpu
 from tvm_ep.runtime.storage import archive
-
-TRUSTED = {"trust_context": True}
-
-
-def export(model, path, config=None, options=None, **provider_options):
-    """Saves the model at `path`, and returns the path of its context model."""
-    onnx.save(model, path)
-    options = options or session_options()
-    for key, value in {"ep.context_enable": 1, **(config or {})}.items():
-        options.add_session_config_entry(key, str(value))
-    tvm_ep.InferenceSession(path, options, provider_options=provider_options)
-    return path.with_name(f"{path.stem}_ctx.onnx")
-
-
-def export_group(models, folder):
-    for number, model in enumerate(models, start=1):
-        config = {
-            "ep.share_ep_contexts": 1,
-            "ep.stop_share_ep_contexts": int(number == len(models)),
-        }
-        yield export(model, folder / f"m{number}.onnx", config)
-
-
-def load(source, model, *runs, on_cpu=(), config=None, **provider_options):
-    """A session on the context model, which must give the original model's answers."""
-    options = session_options(config)
-    session = tvm_ep.InferenceSession(source, options, provider_options=provider_options)
-    for feeds in runs or [rows()]:
-        for got, want in zip(
-            session.run(None, feeds), cpu_session(model).run(None, feeds), strict=True
-        ):
-            assert_close(got, want)
-    assert_on_tvm(session, but=on_cpu)
-    return session
-
-
-def context_attributes(path):
-    nodes = (node for node in onnx.load(path).graph.node if node.op_type == "EPContext")
-    return [{each.name: each for each in node.attribute} for node in nodes]
-
-
-def files(folder):
-    return sorted(path.name for path in folder.iterdir())
-
-
-def used_stored_code(session):
-    return session.report().compiles + session.report().cache_hits == 0
 
 
 @pytest.mark.parametrize("embed", [0, 1])
@@ -128,7 +93,7 @@ def test_a_moved_group_loads_with_no_compiler_no_linker_and_no_cache(tmp_path):
     moved = made.rename(tmp_path / "moved")
     script = """
         import sys
-        from tests.provider.test_context import TRUSTED, load, rows
+        from tests.provider.exporting import TRUSTED, load, rows
         stems = [f"{sys.argv[1]}/m{number}" for number in (1, 2)]
         sessions = [load(f"{s}_ctx.onnx", f"{s}.onnx", rows(3, 256), **TRUSTED) for s in stems]
         first, second = (each._provider.partitions[0].variants[0].weights[0] for each in sessions)
@@ -227,44 +192,30 @@ def test_a_weight_overridden_at_export_can_be_overridden_at_load(tmp_path):
     load(path, dense(), **TRUSTED)
     result = tvm_ep.InferenceSession(path, overriding()).run(None, feeds)[0]
     assert_close(result, cpu_session(dense(matrix(7))).run(None, feeds)[0])
+    trusted = tvm_ep.InferenceSession(path, overriding(), provider_options=TRUSTED)
+    np.testing.assert_array_equal(trusted.run(None, feeds)[0], result)
+    assert used_stored_code(trusted)
     with pytest.raises(tvm_ep.OptionError, match="cannot override 'w'"):
         tvm_ep.InferenceSession(export(dense(), tmp_path / "closed.onnx"), overriding())
 
 
-def test_code_that_does_not_suit_is_compiled_again_and_the_log_says_why(
-    tmp_path, caplog, monkeypatch
-):
+def test_code_that_does_not_suit_is_compiled_again_and_the_log_says_why(tmp_path, caplog):
     other_cpu = export(dense(), tmp_path / "other.onnx", target=OTHER_CPU)
     assert not used_stored_code(load(other_cpu, dense(), **TRUSTED))
     path = export(dense(), tmp_path / "m.onnx")
     assert not used_stored_code(load(path, dense(), executor="vm", **TRUSTED))
-    monkeypatch.setattr(context_reader, "ABI", 99)
-    assert not used_stored_code(load(path, dense(), executor="graph", **TRUSTED))
+    assert not used_stored_code(load(*kept_context(tmp_path, 2), on_cpu=["Binarizer"], **TRUSTED))
 
     warnings = [record.message for record in caplog.records if record.levelno == logging.WARNING]
     causes = ["which this CPU lacks", "made with executor='graph'", "another release"]
     assert all(cause in warning for cause, warning in zip(causes, warnings, strict=True))
 
 
-def flip(data, position):
-    return data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]
-
-
-DAMAGE = {
-    "cut short": lambda data: data[:-100],
-    "cut short, at 0 bytes": lambda data: b"",
-    "fail their checksum": lambda data: flip(data, data.index(matrix()[0, :2].tobytes())),
-    "does not match its index": lambda data: flip(data, len(data) - 10),
-    "newer format": lambda data: data[:8] + bytes([archive.FORMAT_VERSION + 1]) + data[9:],
-    "not written by tvm_ep": lambda data: b"PK" + data,
-}
-
-
 @pytest.mark.parametrize("trust", [False, True])
 @pytest.mark.parametrize("cause", DAMAGE)
 def test_a_damaged_side_file_is_refused(tmp_path, cause, trust):
     path, side_file = export(dense(), tmp_path / "m.onnx"), tmp_path / "m_tvm.bin"
-    side_file.write_bytes(DAMAGE[cause](side_file.read_bytes()))
+    overwrite(side_file, DAMAGE[cause](side_file.read_bytes()))
     with pytest.raises(InvalidGraph, match=rf"INVALID_GRAPH.*m_tvm\.bin.*{cause}"):
         tvm_ep.InferenceSession(path, provider_options={"trust_context": trust})
 
@@ -272,7 +223,7 @@ def test_a_damaged_side_file_is_refused(tmp_path, cause, trust):
 def test_altered_code_is_refused_before_it_is_loaded(tmp_path):
     path, side_file = export(dense(), tmp_path / "m.onnx"), tmp_path / "m_tvm.bin"
     data = side_file.read_bytes()
-    side_file.write_bytes(flip(data, data.index(b"stop_requested\0") - 200))
+    overwrite(side_file, flip(data, data.index(b"stop_requested\0") - 200))
     with pytest.raises(InvalidGraph, match="altered"):
         tvm_ep.InferenceSession(path, provider_options=TRUSTED)
 
@@ -333,15 +284,6 @@ def test_rebuilding_a_side_file_does_not_disturb_a_session_that_maps_it(tmp_path
     path.unlink()
     load(export(dense(matrix(1)), tmp_path / "m.onnx"), dense(matrix(1)), **TRUSTED)
     np.testing.assert_array_equal(session.run(None, feeds)[0], before)
-
-
-def kept_context(tmp_path, version):
-    """To add one, save the model `mixed` as mixed.onnx in a new folder, and run there:
-
-    tvm-ep compile mixed.onnx -o . --target x86-64 --target "llvm -mtriple=aarch64-linux-gnu"
-    """
-    folder = shutil.copytree(Path(__file__).parent / "contexts" / f"v{version}", tmp_path / "copy")
-    return folder / "mixed_ctx.onnx", folder / "mixed.onnx"
 
 
 @pytest.mark.parametrize("trust", [False, True])

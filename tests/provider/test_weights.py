@@ -11,8 +11,15 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 import tvm_ep
-from tests.provider.models import broadcast, dense, matrix, rows, session_options
-from tests.provider.test_claims import both_ways, branches
+from tests.provider.models import (
+    both_ways,
+    branches,
+    broadcast,
+    dense,
+    matrix,
+    rows,
+    session_options,
+)
 from tests.support import (
     Weight,
     assert_close,

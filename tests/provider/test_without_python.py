@@ -15,6 +15,7 @@ from elftools.elf.elffile import ELFFile
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument, InvalidGraph
 
 import tvm_ep
+from tests.provider.exporting import DAMAGE, export, export_group, kept_context, overwrite
 from tests.provider.models import (
     OTHER_CPU,
     broadcast,
@@ -26,7 +27,6 @@ from tests.provider.models import (
     run_python,
     session_options,
 )
-from tests.provider.test_context import DAMAGE, export, export_group, kept_context
 from tests.support import assert_close, cpu_session, parse, random
 from tvm_ep.precompile import compile_models
 
@@ -134,7 +134,7 @@ def test_a_size_of_one_and_an_empty_past_need_no_compile(open_alone, tmp_path):
 @pytest.mark.parametrize("version", [1, 2])
 def test_an_old_context_names_the_command_that_upgrades_it(open_alone, tmp_path, version):
     path, original = kept_context(tmp_path, version)
-    with pytest.raises(InvalidGraph, match=f"older format {version}.*{COMMAND}MODEL_ctx.onnx"):
+    with pytest.raises(InvalidGraph, match=f"format {version}.*{COMMAND}MODEL_ctx.onnx"):
         open_alone(path)
     compile_models([path], path.parent)
     assert_agrees(open_alone(path), original, rows(7))
@@ -177,7 +177,7 @@ def test_a_broken_guard_and_a_bad_index_leave_the_session_usable(open_alone, tmp
 @pytest.mark.parametrize("cause", DAMAGE)
 def test_a_damaged_side_file_is_refused(open_alone, tmp_path, cause):
     path, side_file = export(dense(), tmp_path / "m.onnx"), tmp_path / "m_tvm.bin"
-    side_file.write_bytes(DAMAGE[cause](side_file.read_bytes()))
+    overwrite(side_file, DAMAGE[cause](side_file.read_bytes()))
     with pytest.raises(InvalidGraph, match=rf"m_tvm\.bin.*{cause}"):
         open_alone(path)
 
@@ -221,7 +221,7 @@ def test_a_slim_install_runs_a_context_with_a_loop_and_says_what_else_needs(tmp_
     script = """
         import sys
         sys.modules["tvm"] = sys.modules["tvm_ffi"] = None  # as if they were not installed
-        from tests.provider.test_context import TRUSTED, load, tvm_ep
+        from tests.provider.exporting import TRUSTED, load, tvm_ep
         load(sys.argv[1], sys.argv[2], on_cpu=["Loop", "Identity", "Add"], **TRUSTED)
         try:
             tvm_ep.InferenceSession(sys.argv[2])

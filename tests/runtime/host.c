@@ -7,17 +7,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "stored.h"
+#include "loader/loader.h"
 
 enum { TASK_COUNT = 3 };
 
-int stop_requested(void) { return 0; }
-
-int parallel_launch(TaskBody body, void *closure, int requested_tasks) {
-  TaskGroup group = {NULL, requested_tasks ? requested_tasks : TASK_COUNT};
-  for (int task = 0; task < group.tasks; task++) body(task, &group, closure);
-  return 0;
+static bool run_in_turn(void *pool, void (*task)(void *, size_t), size_t count, void *argument) {
+  for (size_t number = 0; number < count; number++) task(argument, number);
+  return true;
 }
+
+static bool never_stop(void) { return false; }
 
 /* In an allocation of its own, so that a sanitizer sees any read past its end. */
 static void *copy_of(const void *data, size_t size) { return memcpy(malloc(size), data, size); }
@@ -30,7 +29,7 @@ static bool try_entry(const Entry *entry, const Argument *inputs) {
   memcpy(arguments + FIRST_INPUT, inputs, entry->input_count * sizeof *inputs);
   for (size_t i = 0; i < entry->weight_count; i++) weights[i].data = (void *)entry->weights[i];
   table[TASKS] = TASK_COUNT;
-  entry->plan(arguments);
+  entry_plan(entry, arguments);
   if (table[FAULT]) return false;
 
   const Port *ports = entry->ports + entry->input_count;
@@ -41,7 +40,7 @@ static bool try_entry(const Entry *entry, const Argument *inputs) {
     outputs[i] = (Argument){malloc(sizes[i]), table + dim};
   }
   arguments[ARENA].data = malloc(table[ARENA_BYTES]);
-  entry->main(arguments);
+  entry_run(entry, NULL, arguments, &(Services){NULL, run_in_turn, never_stop});
   for (size_t i = 0; i < entry->output_count; i++) {
     fwrite(&ports[i].rank, sizeof ports[i].rank, 1, stdout);
     fwrite(outputs[i].shape, sizeof(int64_t), ports[i].rank, stdout);
@@ -92,8 +91,8 @@ int main(void) {
     Archive archive = {0};
     Manifest manifest = {0};
     Problem problem = {"ok"};
-    bool is_loaded = archive_open(file, &archive, &problem) &&
-                     manifest_load(&archive, name, &manifest, &problem);
+    bool is_loaded = archive_open(file, false, &archive, &problem) &&
+                     manifest_load(&archive, name, ANY_TARGET, &manifest, &problem);
     printf("%.*s\n", (int)strcspn(problem.text, "\n"), problem.text);
     if (is_loaded) touch(&manifest);
     for (size_t runs = read_count(&reader); is_loaded && runs > 0; runs--) run(&manifest, &reader);

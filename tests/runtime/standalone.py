@@ -18,11 +18,11 @@ from tests.support import assert_close, assert_on_tvm, cpu_session
 from tvm_ep.runtime.loading import wire
 
 NATIVE = Path(__file__).parents[2] / "tvm_ep" / "runtime" / "native"
-LOADER = ("wire", "cpu", "imports", "image", "entry", "archive", "manifest")
 
 
 def build_host(folder, compiler="cc", *flags):
-    sources = [Path(__file__).with_name("host.c"), *(NATIVE / f"{name}.c" for name in LOADER)]
+    ours = [*NATIVE.glob("loader/*.c"), *NATIVE.glob("host/*.c")]
+    sources = [Path(__file__).with_name("host.c"), *(s for s in ours if "windows" not in s.name)]
     host = Path(folder, "host")
     subprocess.run([compiler, *flags, "-I", NATIVE, *sources, "-lm", "-o", host], check=True)
     return host

@@ -69,7 +69,7 @@ class LoadableVariant:
 
 
 def manifest(stored: StoredPartition, variants: Iterable[list[LoadableVariant]]) -> bytes:
-    """For `manifest_load` in native/manifest.c. `variants` has a list for each of the codes."""
+    """A partition as native/loader/manifest.c reads it. `variants` has a list for each target."""
     needs_python = ""
     if dict(stored.options)["executor"] == "vm":
         needs_python = f"it was made for the VM, which needs Python; {_AGAIN} --executor graph`"
@@ -84,11 +84,14 @@ def manifest(stored: StoredPartition, variants: Iterable[list[LoadableVariant]])
         for code, loadable in zip(stored.codes, variants, strict=True)
     ]
     names = wire.encode([as_bytes(weight.name) + b"\0" for weight in stored.weights])
-    return wire.encode(ABI, needs_python, names, codes)
+    return wire.encode(ABI, needs_python, len(stored.late_weights), names, codes)
 
 
 def compatibility(stored: StoredPartition) -> str:
-    """For native/compatibility.c. It says nothing of the model, so that models can be merged."""
+    """The text by which native/plugin/compatibility.c judges a context model before it is loaded.
+
+    It says nothing of the model itself, so that models can be merged.
+    """
     targets = (",".join((code.architecture, *code.cpu_features)) for code in stored.codes)
     executor = dict(stored.options)["executor"]
     return ";".join(("tvm_ep", f"abi={stored.abi}", f"executor={executor}", *targets))

@@ -1,32 +1,39 @@
-"""Loading EPContext nodes. The file is not trusted: its code runs only under `trust_context`."""
+"""Reading the graphs and weights in EPContext nodes, so as to compile them again or to report.
+
+The file is not trusted. The shim maps it, and it alone loads its code, under `trust_context`.
+"""
 
 import contextlib
 import ctypes
 import dataclasses
 import logging
 import math
-import mmap
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from tvm_ep.build.builder import Builder
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.errors import FormatError, OptionError
 from tvm_ep.options import CODE_OPTIONS, Options
 from tvm_ep.provider import ort_api as api
 from tvm_ep.provider import shim, values
-from tvm_ep.provider.context_format import SOURCES, StoredCode, StoredPartition, StoredWeight
+from tvm_ep.provider.context_format import SOURCES, StoredPartition, StoredWeight
 from tvm_ep.provider.ort_api import Handle
-from tvm_ep.provider.partition import Code, Compiled, FusedNode, LoadedProgram, Socket
+from tvm_ep.provider.partition import (
+    Code,
+    Compiled,
+    FusedNode,
+    LoadedProgram,
+    Partition,
+    Shared,
+    Socket,
+)
 from tvm_ep.provider.session_config import SessionConfig
-from tvm_ep.runtime.loading import library
-from tvm_ep.runtime.program.program import ABI, Program
+from tvm_ep.runtime.host import c_library
+from tvm_ep.runtime.program.program import Program
 from tvm_ep.runtime.program.recipe import Array, Recipe
 from tvm_ep.runtime.storage import records
 from tvm_ep.runtime.storage.archive import Archive
@@ -48,7 +55,7 @@ def is_ours(node: onnx.NodeProto) -> bool:
 class _Payload:
     description: str  # for errors
     archive: Archive
-    file_identity: str | None  # None if it is embedded
+    address: int  # in memory, which tells it from every other payload that is in use
 
 
 @dataclass(frozen=True)
@@ -64,84 +71,82 @@ class _Loaded:
 
 
 class ContextReader:
-    """Loads the EPContext nodes of one model."""
+    """Makes partitions of the EPContext nodes of one model."""
 
     def __init__(
-        self, model_path: str, config: SessionConfig, options: Options, asked: Settings
+        self, shared: Shared, config: SessionConfig, options: Options, asked: Settings
     ) -> None:
-        self._model_path = model_path or config.text("ep.context_file_path")
+        self._shared = shared
         self._config = config
         self._options = options
         self._asked = asked
-        self._side_files: dict[str, _Payload] = {}
         self._programs: dict[str, LoadedProgram] = {}
 
     def load(
-        self, nodes: Sequence[Handle], fused: Sequence[FusedNode], builder: Builder
-    ) -> tuple[list[Compiled], list[FusedNode]]:
-        """Each node's partition, and its fused node by the names in the partition."""
-        attributes = [values.attribute_handles(node) for node in nodes]
-        payloads = [self._payload(each) for each in attributes if _integer(each, "main_context")]
-        loaded = [self._find(_text(each, "notes"), payloads) for each in attributes]
-        connected = list(map(_connect, loaded, nodes, fused))
+        self, graphs: Sequence[Handle], fused: Sequence[Handle], numbers: Sequence[int]
+    ) -> list[Partition]:
+        """A partition for each graph of one node, with its stored code or else with new code."""
+        nodes = [api.handles("Graph_GetNodes", graph)[0] for graph in graphs]
+        for graph, node in zip(graphs, nodes, strict=True):
+            _check(shim.hold_payload(self._shared.native.handle, graph, node))
+        payloads = self._payloads()
+        loaded = [self._find(_notes(node), payloads) for node in nodes]
+        connected = list(map(_connect, loaded, nodes, map(FusedNode.read, fused)))
         for each in loaded:
             self._refuse_overrides(each.model.graph, each.stored)
 
+        native_nodes: dict[int, Handle] = {}
         codes: dict[int, Sequence[Code]] = {}
         stale: dict[tuple[str, str], list[int]] = {}  # merged models may differ in their options
         for index, each in enumerate(loaded):
-            choice = self._choose_code(each.stored)
-            if isinstance(choice, StoredCode):
-                codes[index] = self._stored_codes(each, choice)
-            else:
-                why = f"not using the code in {each.payload.description}: {choice}"
+            result = self._why_unwanted(each.stored) or self._load_in_shim(
+                each.stored, graphs[index], fused[index], numbers[index]
+            )
+            if isinstance(result, str):
+                why = f"not using the code in {each.payload.description}: {result}"
                 stale.setdefault((why, repr(each.settings)), []).append(index)
+            else:
+                native_nodes[index], codes[index] = result, self._stored_codes(each, result)
         for (why, _), indexes in stale.items():
-            builder.require_permission(why)
-            is_asked = not self._options.trust_context or self._config.flag("ep.context_enable")
-            logger.log(logging.INFO if is_asked else logging.WARNING, "%s", why)
-            settings = loaded[indexes[0]].settings
-            program = builder.program([loaded[index].model for index in indexes], settings)
-            made = LoadedProgram(program, settings)
-            for index, entry in zip(indexes, program.entries, strict=True):
-                codes[index] = [Code(made, entry)]
-        return [each.with_codes(codes[index]) for index, each in enumerate(loaded)], connected
-
-    def adopt(self, node: Handle, owner: shim.NativeProvider) -> tuple[Compiled, dict[str, Socket]]:
-        """A partition that the shim has loaded, from the shim's memory, and its inputs."""
-        origin = shim.origin(node).contents
-        if (identity := f"memory at {origin.archive}") not in self._side_files:
-            memory = (ctypes.c_uint8 * origin.archive_size).from_address(origin.archive)
-            memory.owner = owner  # for as long as a view lives
-            archive = Archive(memoryview(memory).cast("B"))
-            self._side_files[identity] = _Payload("the context model", archive, identity)
-        loaded = self._find(origin.record.decode(), [self._side_files[identity]])
-        compiled = loaded.with_codes(self._stored_codes(loaded, loaded.stored.codes[origin.target]))
-        inputs = zip(compiled.entry.inputs, origin.ort_indexes[: origin.input_count], strict=True)
-        return compiled, {port.name: Socket(index) for port, index in inputs}
-
-    def _payload(self, attributes: Mapping[str, Handle]) -> _Payload:
-        if _integer(attributes, "embed_mode"):
-            description = f"the context embedded in {self._model_path or 'the model'}"
-            with _blaming(description):
-                return _Payload(description, Archive(_bytes(attributes, "ep_cache_context")), None)
-        name = _text(attributes, "ep_cache_context")
-        if name not in self._side_files:
-            self._side_files[name] = _map_side_file(self._locate(name))
-        return self._side_files[name]
-
-    def _locate(self, name: str) -> Path:
-        if not self._model_path:
-            raise FormatError(
-                f"cannot find the context file {name} of a model given as bytes; set "
-                "ep.context_file_path to the path that the model had"
+            again = self._compile_again([loaded[index] for index in indexes], why)
+            codes |= {index: [code] for index, code in zip(indexes, again, strict=True)}
+        return [
+            Partition(
+                numbers[index],
+                each.with_codes(codes[index]),
+                connected[index],
+                self._shared,
+                native_nodes.get(index, 0),
             )
-        # Links are followed: model hubs' caches are made of them, and no model file can plant one.
-        if not name or "\0" in name or Path(name).is_absolute() or ".." in Path(name).parts:
-            raise FormatError(
-                f"cannot use the context file {name!r}: its path leaves the model's folder"
-            )
-        return Path(self._model_path).parent / name
+            for index, each in enumerate(loaded)
+        ]
+
+    def adopt(self, named_nodes: Sequence[tuple[str, Handle]]) -> Iterator[Partition]:
+        """A partition for each node that the shim has loaded without Python's help."""
+        payloads = self._payloads()
+        for number, (name, node) in enumerate(named_nodes):
+            origin = shim.origin(node).contents
+            loaded = self._find(origin.record.decode(), payloads)
+            compiled = loaded.with_codes(self._stored_codes(loaded, node))
+            ports = [port.name for port in compiled.entry.inputs]
+            first_late = len(ports) + len(compiled.entry.outputs)
+            places = *enumerate(ports), *enumerate(compiled.late_weights, first_late)
+            inputs = {port: Socket(origin.ort_indexes[place]) for place, port in places}
+            fused = FusedNode(name, inputs, {name: Socket(label=name)})
+            yield Partition(number, compiled, fused, self._shared, node)
+
+    def _payloads(self) -> list[_Payload]:
+        """The archives that the shim holds for this session."""
+        payloads, address = [], shim.payloads(self._shared.native.handle)
+        while address:
+            held = shim.Held.from_address(address)
+            memory = (ctypes.c_uint8 * held.size).from_address(held.data)
+            memory.owner = self._shared.native  # for as long as a view lives
+            with _blaming(description := held.description.decode(errors="replace")):
+                archive = Archive(memoryview(memory).cast("B"))
+            payloads.append(_Payload(description, archive, held.data))
+            address = held.next
+        return payloads
 
     def _find(self, notes: str, payloads: Sequence[_Payload]) -> _Loaded:
         name = notes.partition(" ")[0]
@@ -155,12 +160,12 @@ class ContextReader:
         with _blaming(payload.description):
             stored = StoredPartition.read(payload.archive, name)
             model = onnx.ModelProto.FromString(stored.model)
-            weights = _load_weights(stored.weights, payload)
+            weights = {weight.name: _load_weight(weight, payload) for weight in stored.weights}
             _check_weights(model.graph, stored)
             return _Loaded(payload, stored, model, weights, self._settings(stored))
 
     def _refuse_overrides(self, graph: onnx.GraphProto, stored: StoredPartition) -> None:
-        """ORT no longer knows these names, and would ignore the override without a word."""
+        """Raises if a stored weight is overridden, which ORT would ignore without a word."""
         for tensor in graph.initializer:
             if tensor.name not in stored.late_weights and self._config.is_overridden(tensor.name):
                 raise OptionError(
@@ -169,50 +174,67 @@ class ContextReader:
                 )
 
     def _settings(self, stored: StoredPartition) -> Settings:
-        """Its target is not inherited, as that may not suit this CPU."""
+        """The session's settings over the model's own, except a target, which may not suit here."""
         made_with = _options_of(stored)
         inherited = set(CODE_OPTIONS) - self._options.given
         changes = {name: getattr(made_with, name) for name in inherited}
         return dataclasses.replace(self._asked, **changes)
 
-    def _choose_code(self, stored: StoredPartition) -> StoredCode | str:
-        """The best that this session can run, or why there is none."""
+    def _why_unwanted(self, stored: StoredPartition) -> str:
+        """Why this session's options rule out the stored code, or else an empty text."""
         options, made_with = self._options, _options_of(stored)
+        targets = [code.target for code in stored.codes]
         if self._config.flag("ep.context_enable"):
             return "it is being made again"
         if not options.trust_context:
             return "trust_context is not set"
-        if stored.abi != ABI:
-            return (
-                "another release of tvm_ep made it; upgrade it with "
-                "`tvm-ep compile MODEL_ctx.onnx -o DIR`"
-            )
         if options.tuning_file_path:
             return "this session sets tuning_file_path"
         for name in options.given.intersection(CODE_OPTIONS):
             if getattr(made_with, name) != getattr(options, name):
                 return f"it was made with {name}={getattr(made_with, name)!r}"
-        reason = f"it was made with target={', '.join(repr(code.target) for code in stored.codes)}"
-        for code in stored.codes:
-            if "target" not in options.given or code.target == options.target:
-                if not (refusal := library.refusal(code.architecture, code.cpu_features)):
-                    return code
-                reason = refusal
-        return reason
+        if "target" in options.given and targets and options.target not in targets:
+            return f"it was made with target={', '.join(map(repr, targets))}"
+        return ""
 
-    def _stored_codes(self, loaded: _Loaded, code: StoredCode) -> list[Code]:
+    def _load_in_shim(
+        self, stored: StoredPartition, graph: Handle, fused: Handle, number: int
+    ) -> Handle | str:
+        """The shim's node with the stored code in it, or why none of that code can run here."""
+        target = shim.ANY_TARGET
+        if "target" in self._options.given and stored.codes:
+            target = [code.target for code in stored.codes].index(self._options.target)
+        node, why_stale = ctypes.c_void_p(), c_library.Problem()
+        arguments = self._shared.native.handle, graph, fused, number, target
+        _check(shim.load_context(*arguments, ctypes.byref(node), ctypes.byref(why_stale)))
+        return node.value or str(why_stale)
+
+    def _compile_again(self, alike: Sequence[_Loaded], why: str) -> list[Code]:
+        builder, settings = self._shared.builder, alike[0].settings
+        builder.require_permission(why)
+        is_asked = not self._options.trust_context or self._config.flag("ep.context_enable")
+        logger.log(logging.INFO if is_asked else logging.WARNING, "%s", why)
+        made = LoadedProgram(builder.program([each.model for each in alike], settings), settings)
+        return [Code(made, entry) for entry in made.program.entries]
+
+    def _stored_codes(self, loaded: _Loaded, node: Handle) -> list[Code]:
+        """What the shim has loaded into a node, as reports and the VM need to know it."""
         codes, payload = [], loaded.payload
         with _blaming(payload.description):
-            for variant in code.variants:
+            for variant in loaded.stored.codes[shim.origin(node).contents.target].variants:
                 if variant.program not in self._programs:
                     program = records.load(Program, payload.archive, variant.program)
                     self._programs[variant.program] = LoadedProgram(program, loaded.settings)
                 made = self._programs[variant.program]
-                entry, packed = made.program.entries[variant.entry], None
-                if not loaded.stored.late_weights:
-                    packed = _arrays(list(zip(variant.packed, entry.weights, strict=True)), payload)
-                codes.append(Code(made, entry, packed))
+                entry = made.program.entries[variant.entry]
+                pairs = zip(variant.packed, entry.weights, strict=False)  # none if any is late
+                codes.append(Code(made, entry, [_array(*pair, payload) for pair in pairs]))
         return codes
+
+
+def _check(status: Handle | None) -> None:
+    if status:
+        raise FormatError(api.take_message(status).removeprefix("[tvm_ep] "))
 
 
 def _options_of(stored: StoredPartition) -> Options:
@@ -224,7 +246,7 @@ def _options_of(stored: StoredPartition) -> Options:
 
 @contextlib.contextmanager
 def _blaming(description: str) -> Iterator[None]:
-    """Anyone can compute a checksum, so what passes it may still be malformed."""
+    """Names the file in any error of the block. Data can pass its checksum and be malformed."""
     try:
         yield
     except FormatError as error:
@@ -233,47 +255,17 @@ def _blaming(description: str) -> Iterator[None]:
         raise FormatError(f"cannot use {description}: it is malformed ({error!r})") from error
 
 
-def _map_side_file(path: Path) -> _Payload:
-    description = f"the context file {path}"
-    with _blaming(description):
-        if not path.is_file():
-            raise FormatError(
-                "it is missing; it belongs beside the model, and a group's is written with the "
-                "model that sets ep.stop_share_ep_contexts"
-            )
-        try:
-            with path.open("rb") as file:
-                status = os.fstat(file.fileno())
-                data = status.st_size and mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        except OSError as error:
-            raise FormatError(error.strerror) from error
-        identity = repr((status.st_dev, status.st_ino, status.st_ctime_ns))
-        return _Payload(description, Archive(memoryview(data or b"")), identity)
+def _load_weight(stored: StoredWeight, payload: _Payload) -> Weight:
+    if stored.name not in unpacking.recoverable(stored.form):
+        raise ValueError(f"the form of {stored.name} cannot be undone")
+    identity = digest(repr((stored, payload.address)))  # a file that changes spoils only its own
+    return Weight(stored.name, stored.form, _array(stored.blob, stored.form, payload), identity)
 
 
-def _load_weights(stored: Sequence[StoredWeight], payload: _Payload) -> dict[str, Weight]:
-    for weight in stored:
-        if weight.name not in unpacking.recoverable(weight.form):
-            raise ValueError(f"the form of {weight.name} cannot be undone")
-    arrays = _arrays([(weight.blob, weight.form) for weight in stored], payload)
-    return {
-        weight.name: Weight(
-            weight.name, weight.form, array, digest(weight.blob, repr(weight.form), weight.name)
-        )
-        for weight, array in zip(stored, arrays, strict=True)
-    }
-
-
-def _arrays(blobs: Sequence[tuple[str, Recipe]], payload: _Payload) -> list[Array]:
-    """Mapped from a side file, or copied out of the model. Either way, sessions share them."""
-    requests = []
-    for blob, form in blobs:
-        array = np.frombuffer(payload.archive.blob(blob), form.dtype).reshape(form.shape)
-        key = digest(blob, repr((form.shape, form.dtype, payload.file_identity)))
-        requests.append(store.Request(key, form.shape, form.dtype, array.view))
-    if payload.file_identity:
-        return [store.share(request.key, request.make()) for request in requests]
-    return store.fetch(requests)
+def _array(blob: str, form: Recipe, payload: _Payload) -> Array:
+    """A view of the payload's memory, which sessions share."""
+    array = np.frombuffer(payload.archive.blob(blob), form.dtype).reshape(form.shape)
+    return store.share(digest(blob, repr((form.shape, form.dtype, payload.address))), array)
 
 
 def _check_weights(graph: onnx.GraphProto, stored: StoredPartition) -> None:
@@ -288,7 +280,7 @@ def _check_weights(graph: onnx.GraphProto, stored: StoredPartition) -> None:
 
 
 def _connect(loaded: _Loaded, node: Handle, fused: FusedNode) -> FusedNode:
-    """The node's inputs and outputs count by position, so a model may be renamed or merged."""
+    """The fused node by the stored graph's names. Positions count, so a model may be renamed."""
     graph, where = loaded.model.graph, f"cannot use {loaded.payload.description}"
     inputs, outputs = (api.handles(f"Node_Get{kind}", node) for kind in ("Inputs", "Outputs"))
     names = [*(info.name for info in graph.input), *loaded.stored.late_weights]
@@ -315,17 +307,7 @@ def _connect(loaded: _Loaded, node: Handle, fused: FusedNode) -> FusedNode:
     )
 
 
-def _bytes(attributes: Mapping[str, Handle], name: str) -> memoryview:
-    if name not in attributes:
-        return memoryview(b"")
-    return values.attribute_bytes(attributes[name], values.AttributeKind.STRING)
-
-
-def _text(attributes: Mapping[str, Handle], name: str) -> str:
-    return bytes(_bytes(attributes, name)).decode(errors="replace")
-
-
-def _integer(attributes: Mapping[str, Handle], name: str) -> int:
-    """Both of the EPContext operator's switches are on by default."""
-    attribute = values.read_attribute(name, attributes[name]) if name in attributes else None
-    return attribute.i if attribute else 1
+def _notes(node: Handle) -> str:
+    handle = values.attribute_handles(node).get("notes")
+    notes = values.attribute_bytes(handle, values.AttributeKind.STRING) if handle else b""
+    return bytes(notes).decode(errors="replace")

@@ -3,6 +3,7 @@ callback that brought it."""
 
 import ctypes
 import functools
+import os
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_size_t, c_void_p
 from enum import IntEnum
@@ -10,79 +11,10 @@ from typing import Any
 
 from tvm_ep.errors import TvmEpError
 from tvm_ep.provider import shim
+from tvm_ep.runtime.host import c_library
 
 Handle = int
 
-# ORT's API is a table of functions which only ever grows. These are all in version 24.
-_SLOTS = {
-    "CreateStatus": 0,
-    "GetErrorMessage": 2,
-    "CloneSessionOptions": 12,
-    "CreateTensorWithDataAsOrtValue": 49,
-    "CastTypeInfoToTensorInfo": 55,
-    "GetOnnxTypeFromTypeInfo": 56,
-    "GetTensorElementType": 60,
-    "GetDimensionsCount": 61,
-    "GetDimensions": 62,
-    "GetSymbolicDimensions": 63,
-    "CreateCpuMemoryInfo": 69,
-    "KernelContext_GetInput": 90,
-    "ReleaseStatus": 93,
-    "ReleaseMemoryInfo": 94,
-    "ReleaseValue": 96,
-    "ReleaseSessionOptions": 100,
-    "AddInitializer": 150,
-    "CreateOpAttr": 211,
-    "ReadOpAttr": 272,
-    "GetValueInfoName": 289,
-    "GetValueInfoTypeInfo": 290,
-    "GetModelEditorApi": 291,
-    "GetKeyValuePairs": 298,
-    "ReleaseKeyValuePairs": 300,
-    "GetEpApi": 317,
-    "GetTensorSizeInBytes": 318,
-    "ValueInfo_GetInitializerValue": 326,
-    "ValueInfo_GetExternalInitializerInfo": 327,
-    "ValueInfo_IsConstantInitializer": 331,
-    "Graph_GetModelPath": 334,
-    "Graph_GetNumOperatorSets": 336,
-    "Graph_GetOperatorSets": 337,
-    "Graph_GetNumInputs": 338,
-    "Graph_GetInputs": 339,
-    "Graph_GetNumOutputs": 340,
-    "Graph_GetOutputs": 341,
-    "Graph_GetNumInitializers": 342,
-    "Graph_GetInitializers": 343,
-    "Graph_GetNumNodes": 344,
-    "Graph_GetNodes": 345,
-    "Graph_GetParentNode": 346,
-    "Node_GetName": 349,
-    "Node_GetOperatorType": 350,
-    "Node_GetDomain": 351,
-    "Node_GetNumInputs": 353,
-    "Node_GetInputs": 354,
-    "Node_GetNumOutputs": 355,
-    "Node_GetOutputs": 356,
-    "Node_GetNumAttributes": 359,
-    "Node_GetAttributes": 360,
-    "OpAttr_GetTensorAttributeAsOrtValue": 362,
-    "OpAttr_GetType": 363,
-    "OpAttr_GetName": 364,
-    "Node_GetNumSubgraphs": 365,
-    "Node_GetSubgraphs": 366,
-    "Node_GetEpName": 368,
-    "ReleaseExternalInitializerInfo": 369,
-    "ExternalInitializerInfo_GetFilePath": 370,
-    "ExternalInitializerInfo_GetFileOffset": 371,
-    "GetTensorData": 378,
-    "GetSessionOptionsConfigEntries": 379,
-    "TensorTypeAndShape_HasShape": 390,
-    "GetTensorElementTypeAndShapeDataReference": 414,
-}
-_SLOTS_OF_OTHER_TABLES = {
-    "EpGraphSupportInfo_AddNodesToFuse": ("GetEpApi", 2),
-    "CreateNode": ("GetModelEditorApi", 6),
-}
 API_VERSION = 24
 
 
@@ -100,20 +32,23 @@ class OrtError(TvmEpError):
     """A call into ORT failed."""
 
 
-@functools.cache
 def function(name: str, arity: int, result: Any = c_void_p) -> Any:
-    """Every argument is an integer or a pointer, so all can be passed as pointers."""
-    if name in _SLOTS:
-        table, slot = shim.ort_api(), _SLOTS[name]
-    else:
-        getter, slot = _SLOTS_OF_OTHER_TABLES[name]
-        table = function(getter, 0)()
-    address = ctypes.cast(table, ctypes.POINTER(c_void_p))[slot]
+    """A function that native/plugin/ort_functions.h lists, from the copy of ORT that called us.
+
+    Every argument is an integer or a pointer, so all can be passed as pointers.
+    """
+    return _function_in(shim.ort_api(), name, arity, result)
+
+
+@functools.cache
+def _function_in(table: Handle, name: str, arity: int, result: Any) -> Any:
+    address = shim.ort_function(name.encode())
+    assert address, f"ort_functions.h does not list {name}"
     return ctypes.PYFUNCTYPE(result, *[c_void_p] * arity)(address)
 
 
 def call(name: str, *arguments: Any) -> None:
-    """For a function that returns a status."""
+    """Calls a function that returns a status, and raises if that is an error."""
     check(function(name, len(arguments))(*arguments), f"ORT's {name}")
 
 
@@ -123,14 +58,14 @@ def check(status: Handle | None, caller: str = "the shim") -> None:
 
 
 def take_message(status: Handle) -> str:
-    """The status is released."""
+    """A status's message. The status is released."""
     message = function("GetErrorMessage", 1, c_char_p)(status).decode(errors="replace")
     release("Status", status)
     return message
 
 
 def get(name: str, *arguments: Any, kind: Any = c_void_p) -> Any:
-    """For a function whose last parameter is its result."""
+    """The result of a function that returns it through its last parameter."""
     result = kind()
     call(name, *arguments, byref(result))
     return result.value
@@ -140,8 +75,13 @@ def text(name: str, owner: Handle) -> str:
     return (get(name, owner, kind=c_char_p) or b"").decode(errors="surrogateescape")
 
 
+def model_path(graph: Handle) -> str:
+    """The path of a graph's model, which is empty if the model was given as bytes."""
+    return os.fsdecode(get("Graph_GetModelPath", graph, kind=c_library.PATH_TYPE) or "")
+
+
 def handles(name: str, owner: Handle) -> list[Handle]:
-    """For a pair such as Node_GetNumInputs and Node_GetInputs. What is left out is None."""
+    """The list that a function such as Node_GetInputs gives. An item that is left out is None."""
     count = get(name.replace("_Get", "_GetNum"), owner, kind=c_size_t)
     if count == 0:
         return []

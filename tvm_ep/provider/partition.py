@@ -15,8 +15,7 @@ from tvm_ep.provider import ort_api as api
 from tvm_ep.provider import shim, values
 from tvm_ep.provider.ort_api import Handle
 from tvm_ep.runtime.host.lock import ProcessLock, computed_once
-from tvm_ep.runtime.loading import wire
-from tvm_ep.runtime.loading.library import Library
+from tvm_ep.runtime.loading import library, wire
 from tvm_ep.runtime.program.program import MOST_VARIANTS, Entry, Program
 from tvm_ep.runtime.program.recipe import Array
 from tvm_ep.runtime.storage.digest import digest
@@ -37,8 +36,9 @@ class LoadedProgram:
         self.settings = settings
 
     @computed_once
-    def library(self) -> Library:
-        return Library(self.program)
+    def image(self) -> library.Image:
+        library.require_runnable(self.program.architecture, self.program.cpu_features)
+        return library.Image(self.program.image)
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Code:
 
     loaded: LoadedProgram
     entry: Entry
-    packed: Sequence[Array] | None = None  # its weights, if a context model has them ready
+    packed: Sequence[Array] = ()  # its weights, if they lie in a context model
 
     @property
     def program(self) -> Program:
@@ -98,14 +98,14 @@ class FusedNode:
 
 
 @dataclass(frozen=True)
-class Host:
+class Shared:
     """What the partitions of a session have in common."""
 
     native: shim.NativeProvider
     builder: Builder
 
 
-@dataclass(frozen=True)
+@dataclass
 class Variant:
     """Keeps alive all that the shim's variant points to."""
 
@@ -113,48 +113,56 @@ class Variant:
     weights: Sequence[Array]
     description: bytes = b""
     signature: str = ""  # of the inputs that it was compiled for
-    machines: list[object] = field(default_factory=list)
+    vms: list[object] = field(default_factory=list)
 
 
 class Partition:
+    """One of ORT's fused nodes. The shim runs it, and asks here for whatever it lacks."""
+
     def __init__(
-        self, number: int, compiled: Compiled, fused: FusedNode, host: Host, node: Handle = 0
+        self, number: int, compiled: Compiled, fused: FusedNode, shared: Shared, node: Handle = 0
     ) -> None:
         """`node` is given if the shim has loaded the partition's codes by itself."""
         self.compiled = compiled
         self.fused = fused
         self.variants: dict[int, Variant] = {}  # numbered as they were added
-        self._host = host
+        self._shared = shared
         self._lock = ProcessLock()
         self._refusals: dict[str, tuple[type[TvmEpError], str]] = {}
         self.node = node or self._new_node(number)
         for index, code in enumerate(compiled.codes if node else ()):
-            self.variants[index] = Variant(code, code.packed or ())
+            self.variants[index] = Variant(code, code.packed)
 
     def prepare(self) -> None:
-        """Does now whatever need not wait for a run, so that its errors come early."""
-        for code in self.compiled.codes:
-            if self.compiled.late_weights:
-                _ = code.loaded.library
-            else:
-                self._install(code, context=0)
+        """Loads the code now, and not in the first run, so that its errors come early."""
+        for code in self.compiled.codes[len(self.variants) :]:
+            self._install(code)
 
     def add_variant(self, added: int, context: Handle) -> None:
-        """The inputs fitted no variant when that many had been added."""
+        """Adds a variant for a run's inputs, which fitted none when that many had been added."""
         with self._lock:
             if added < shim.variants_added(self.node):
                 return  # another thread was here first
             if added < len(self.compiled.codes):
-                self._install(self.compiled.codes[added], context)
+                self._install(self.compiled.codes[added])
             else:
                 self._specialise(added, context)
 
-    def add_machine(self, number: int, result_at: int) -> None:
-        """All of that variant's VMs are busy."""
-        variant = self.variants[number]
-        machine = variant.code.loaded.library.new_machine(variant.code.entry)
-        variant.machines.append(machine)
-        api.array_at(result_at, 1)[0] = machine.function_handle
+    def equip_runner(self, number: int, context: Handle, weights_at: int, vm_at: int) -> None:
+        """Gives a variant's new runner what only Python can make: late weights, and a VM."""
+        variant, compiled = self.variants[number], self.compiled
+        if compiled.late_weights:
+            with self._lock:
+                if not variant.weights:
+                    late = {
+                        name: self._late_weight(name, context) for name in compiled.late_weights
+                    }
+                    variant.weights = pack(variant.code.entry.weights, compiled.weights, late)
+            arguments = api.array_at(weights_at, 2 * len(variant.weights))  # data and shape in turn
+            arguments[::2] = [array.ctypes.data for array in variant.weights]
+        if variant.code.program.bytecode:
+            variant.vms.append(vm := library.new_vm(variant.code.program, variant.code.entry))
+            api.array_at(vm_at, 2)[:] = vm.addresses
 
     def latest_run(self) -> tuple[Entry, Array | None]:
         """The variant that ran last and its table; before any run, the first variant."""
@@ -169,22 +177,22 @@ class Partition:
         inputs = [self.fused.inputs[port.name].index for port in self.compiled.entry.inputs]
         outputs = [self.fused.outputs[port.name].index for port in self.compiled.entry.outputs]
         indexes = api.array(inputs + outputs, ctypes.c_int64)
-        node = shim.new_node(self._host.native.handle, number, len(inputs), len(outputs), indexes)
+        counts = len(inputs), len(outputs)
+        node = shim.new_node(self._shared.native.handle, number, *counts, indexes, len(indexes))
         if not node:
             raise MemoryError
         return node
 
-    def _install(self, code: Code, context: Handle, signature: str = "") -> None:
-        library, weights = code.loaded.library, code.packed
-        if weights is None:
-            late = {name: self._late_weight(name, context) for name in self.compiled.late_weights}
-            weights = pack(code.entry.weights, self.compiled.weights, late)
+    def _install(self, code: Code, signature: str = "") -> None:
+        image, are_late = code.loaded.image, bool(self.compiled.late_weights)
+        weights = [] if are_late else pack(code.entry.weights, self.compiled.weights, {})
         description = wire.describe(code.entry, code.program)
         number = shim.variants_added(self.node)
-        addresses = api.array([array.ctypes.data for array in weights])
+        addresses = None if are_late else api.array([array.ctypes.data for array in weights])
+        needs_python = are_late or bool(code.program.bytecode)
         # Ours first: a run may use it at once, and a signal or a fork may come at any point.
         self.variants[number] = Variant(code, weights, description, signature)
-        arguments = description, len(description), library.image, addresses, library.machine_caller
+        arguments = description, len(description), image.native, addresses, needs_python
         if not shim.add_variant(self.node, *arguments, ctypes.byref(evicted := ctypes.c_int64(-1))):
             raise TvmEpError("there is no room for another variant")
         if gone := self.variants.pop(evicted.value, None):
@@ -211,12 +219,12 @@ class Partition:
         # Past the limit the cache goes by the inputs, so that an evicted variant is found again.
         label = number if number < MOST_VARIANTS else signature
         try:
-            program, is_new = self._host.builder.variant(model, settings, label, example)
+            program, is_new = self._shared.builder.variant(model, settings, label, example)
         except InvalidInputError as error:
             self._refuse(signature, InvalidInputError, f"{error}{shapes}")
             raise InvalidInputError(f"{error}{shapes}") from error
         code = Code(LoadedProgram(program, settings), program.entries[0])
-        self._install(code, context, signature)
+        self._install(code, signature)
         if is_new or label == signature:  # should these inputs come again, compiling would not help
             self._refuse(signature, CompileError, f"a variant fails its own guards{shapes}")
 

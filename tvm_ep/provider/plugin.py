@@ -46,7 +46,7 @@ class Link:
 
 @contextlib.contextmanager
 def linking(threads: int) -> Iterator[Link]:
-    """For the session that this thread creates in the block."""
+    """Gives the `Link` to the session that this thread creates in the block."""
     _this_thread.link = link = Link(threads)
     try:
         yield link
@@ -55,7 +55,7 @@ def linking(threads: int) -> Iterator[Link]:
 
 
 def library_path() -> str:
-    """The plugin, if this ORT can load it."""
+    """The plugin's path. Raises if this ORT is too old to load it."""
     version = tuple(map(int, re.findall(r"\d+", onnxruntime.__version__)[:2]))
     if version < _OLDEST_ORT:
         oldest = ".".join(map(str, _OLDEST_ORT))
@@ -74,12 +74,12 @@ def register() -> None:
 
 
 def _create_provider(name: str, session_options: Handle, native: Handle) -> Callable[..., Handle]:
-    """Returns what the shim calls from then on. It gives a status, which is 0 on success."""
+    """Makes a session's provider, as a function that the shim calls for a status or 0."""
     link: Link = getattr(_this_thread, "link", None) or Link()
     made: list[LazyProvider] = []
 
     def create() -> None:
-        config = SessionConfig(session_options)
+        config = SessionConfig(session_options, native)
         made.append(LazyProvider(name, config, native, link.threads))
 
     if failure := _attempt(create, link):  # ORT would ignore it now, so it answers the next call
@@ -93,12 +93,12 @@ def _create_provider(name: str, session_options: Handle, native: Handle) -> Call
     return answer
 
 
-def _attempt(step: Callable[[], None], link: Link) -> tuple[ErrorCode, str] | None:
-    """Its own error is returned. Only what comes from outside, as by a signal, is raised."""
+def _attempt(work: Callable[[], None], link: Link) -> tuple[ErrorCode, str] | None:
+    """Does the work, and returns its error. It raises only what a signal handler raises."""
 
     def catching() -> tuple[ErrorCode, str] | None:
         try:
-            step()
+            work()
         except Exception as error:
             return _explain(error, link)
         return None
@@ -114,19 +114,19 @@ def _dispatch(provider: LazyProvider, method: Method, arguments: tuple[int, ...]
             provider.compile(*arguments)
         case Method.ADD_VARIANT:
             provider.partitions[arguments[0]].add_variant(*arguments[1:])
-        case Method.ADD_MACHINE:
-            provider.partitions[arguments[0]].add_machine(*arguments[1:])
+        case Method.EQUIP_RUNNER:
+            provider.partitions[arguments[0]].equip_runner(*arguments[1:])
 
 
 def _interrupted(error: BaseException) -> Handle:
-    """For what our callbacks let through, which comes from outside the compile."""
+    """The status for an exception that came from outside a compile, such as Ctrl-C's."""
     if isinstance(error, interruptions.Cancelled):
         return api.status(ErrorCode.MODEL_LOAD_CANCELED, "[tvm_ep] the load was canceled")
     return api.status(ErrorCode.FAIL, interruptions.hold(error))
 
 
 def _explain(error: Exception, link: Link) -> tuple[ErrorCode, str]:
-    """Only text leaves: a traceback would keep views of memory that ORT is about to free."""
+    """An error as ORT's code and a text. A traceback would keep views of memory that ORT frees."""
     if logger.isEnabledFor(logging.DEBUG):
         logger.debug("returning to ORT: %s", "".join(traceback.format_exception(error)))
     if isinstance(error, OptionError):

@@ -11,7 +11,7 @@ from tvm_ep.build.builder import Builder
 from tvm_ep.build.claims import Claims, fix_input_shapes, warn_about_exclusions
 from tvm_ep.compiler.frontend.nesting import operands
 from tvm_ep.compiler.settings import Settings
-from tvm_ep.errors import OptionError
+from tvm_ep.errors import OptionError, TvmEpError
 from tvm_ep.options import Options
 from tvm_ep.provider import context_reader, graph, placement, shim, stored_code, values
 from tvm_ep.provider import ort_api as api
@@ -21,13 +21,13 @@ from tvm_ep.provider.partition import (
     Code,
     Compiled,
     FusedNode,
-    Host,
     LoadedProgram,
     Partition,
-    Socket,
+    Shared,
 )
 from tvm_ep.provider.session_config import SessionConfig
 from tvm_ep.report import Report
+from tvm_ep.runtime.loading import library
 from tvm_ep.runtime.storage.digest import has_tvm
 from tvm_ep.runtime.tuning import tuning_log
 from tvm_ep.runtime.weights.weights import settle
@@ -64,9 +64,10 @@ class Provider:
         self._config = config
         self._greedy = config.flag("session.disable_cpu_ep_fallback")
         self._writer = ContextWriter(config) if config.flag("ep.context_enable") else None
+        self._why_no_code_runs = "" if self._writer else library.why_no_code_runs()
         self._may_compile = not config.flag("session.disable_model_compile")
         self._builder = Builder(options, self._writer is not None, self._may_compile)
-        self._host = Host(native, self._builder)
+        self._shared = Shared(native, self._builder)
         self._placement = placement.Placement()
         self.partitions: list[Partition] = []
         # ORT compiles what we claimed in a graph before it offers the next one.
@@ -83,11 +84,7 @@ class Provider:
 
         `offered` has each node's name and type, and `loaded` the shim's node for each of ours.
         """
-        reader = context_reader.ContextReader("", self._config, self._options, self._settings)
-        for number, (name, node) in enumerate(loaded):
-            compiled, inputs = reader.adopt(node, self._host.native)
-            fused = FusedNode(name, inputs, {name: Socket(label=name)})
-            self.partitions.append(Partition(number, compiled, fused, self._host, node))
+        self.partitions += self._context_reader().adopt(loaded)
         nodes = [onnx.NodeProto(name=name, op_type=kind, output=[name]) for name, kind in offered]
         ours = dict(loaded)
         claims = _claim_contexts([name in ours for name, _ in offered])
@@ -98,7 +95,7 @@ class Provider:
         if parent and self._may_claim_whole(handle, parent):
             return
 
-        if self._leaves_for_its_size(handle, is_main=not parent):
+        if self._leaves_to_ort(handle, is_main=not parent):
             return
 
         offer = graph.read_offer(handle, self._config.is_overridden)
@@ -125,50 +122,60 @@ class Provider:
         self, count: int, graphs_at: int, fused_at: int, results_at: int, contexts_at: int
     ) -> None:
         """The addresses are of ORT's arrays, with an element for each partition."""
-        graphs, fused_handles = api.array_at(graphs_at, count), api.array_at(fused_at, count)
-        fused = [FusedNode.read(handle) for handle in fused_handles]
+        graphs, fused = api.array_at(graphs_at, count)[:], api.array_at(fused_at, count)[:]
+        numbers = range(len(self.partitions), len(self.partitions) + count)
         parts = [
             graph.read_partition(handle, node, self._config.is_overridden)
-            for handle, node in zip(graphs, fused_handles, strict=True)
+            for handle, node in zip(graphs, fused, strict=True)
         ]
-        model_path = api.text("Graph_GetModelPath", graphs[0])
+        model_path = api.model_path(graphs[0])
         if context_reader.is_ours(parts[0].model.graph.node[0]):
-            reader = context_reader.ContextReader(
-                model_path, self._config, self._options, self._settings
-            )
-            compiled, fused = reader.load([part.nodes[0] for part in parts], fused, self._builder)
+            partitions = self._context_reader().load(graphs, fused, numbers)
         else:
-            compiled = self._compile(parts, fused, Path(model_path).parent)
+            nodes = list(map(FusedNode.read, fused))
+            made = zip(
+                numbers, self._compile(parts, nodes, Path(model_path).parent), nodes, strict=True
+            )
+            partitions = [Partition(*each, self._shared) for each in made]
 
-        partitions = [
-            Partition(len(self.partitions) + index, compiled[index], fused[index], self._host)
-            for index in range(count)
-        ]
         if not self._writer:
             for partition in partitions:
                 partition.prepare()
         else:
+            compiled = [partition.compiled for partition in partitions]
             codes = stored_code.codes_to_store(compiled, self._writer.more_targets, self._builder)
             api.array_at(contexts_at, count)[:] = self._writer.nodes(partitions, codes, model_path)
-            shim.set_compatibility(self._host.native.handle, self._writer.compatibility.encode())
+            shim.set_compatibility(self._shared.native.handle, self._writer.compatibility.encode())
         self.partitions += partitions
         api.array_at(results_at, count)[:] = [partition.node for partition in partitions]
         if self._is_main_graph:
             self._check_tuning_log()
 
-    def _leaves_for_its_size(self, handle: Handle, is_main: bool) -> bool:
-        """Whoever forbids fallback or asks for a context model has chosen to wait."""
+    def _context_reader(self) -> context_reader.ContextReader:
+        return context_reader.ContextReader(
+            self._shared, self._config, self._options, self._settings
+        )
+
+    def _leaves_to_ort(self, handle: Handle, is_main: bool) -> bool:
+        """Whether a whole graph stays with ORT, for its size or because no code of ours may run.
+
+        Whoever forbids fallback or asks for a context model has chosen to wait for a large graph.
+        """
         nodes = api.handles("Graph_GetNodes", handle)
-        if self._greedy or self._writer or not (reason := graph.why_too_large(nodes)):
+        reason = self._why_no_code_runs
+        if not reason and not self._greedy and not self._writer:
+            reason = graph.why_too_large(nodes)
+        if not reason:
             return False
         outline = graph.read_outline(nodes)
-        if any(node.op_type == "EPContext" for node in outline.graph.node):
-            return False
-        if is_main:
+        has_context = any(node.op_type == "EPContext" for node in outline.graph.node)
+        if self._why_no_code_runs and (has_context or self._greedy):
+            raise TvmEpError(f"this model cannot run without TVM's code, and {reason}")
+        if is_main and not has_context:
             logger.warning("the model is left to ORT, as %s", reason)
             claims = Claims.none(outline, reason)
             self._placement.record_main(outline.graph, claims, len(self.partitions))
-        return True
+        return not has_context
 
     def _may_claim_whole(self, subgraph: Handle, parent: Handle) -> bool:
         """Subgraphs are offered before their parent, which we can take only if we leave them be."""
@@ -217,7 +224,7 @@ class Provider:
                     "`tvm-ep compile` makes one again"
                 )
             if self._writer:
-                self._writer.begin(api.text("Graph_GetModelPath", handle))
+                self._writer.begin(api.model_path(handle))
             return _claim_contexts(is_context)
 
         if self._writer and self.partitions:
@@ -236,7 +243,7 @@ class Provider:
                 claims = self._builder.claims(
                     offer.model, obstacles, is_model=True, greedy=self._greedy
                 )
-            self._writer.begin(api.text("Graph_GetModelPath", handle))
+            self._writer.begin(api.model_path(handle))
             if not claims.groups:  # no compile follows, and a group may be waiting for this model
                 self._writer.finish()
         return claims

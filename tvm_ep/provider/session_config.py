@@ -2,30 +2,21 @@
 
 import ctypes
 import os
-import weakref
 from ctypes import byref, c_char_p, c_size_t
 
 from tvm_ep.provider import ort_api as api
+from tvm_ep.provider import shim
 from tvm_ep.provider.names import as_bytes
 from tvm_ep.provider.ort_api import Handle
 
-_UINT8 = 2  # in ONNX's numbering
-
 
 class SessionConfig:
-    """Outlives the options that it was read from."""
+    """A session's config entries and overrides. It outlives the options that it was read from."""
 
-    def __init__(self, session_options: Handle) -> None:
+    def __init__(self, session_options: Handle, native_provider: Handle) -> None:
         self._entries = _read_entries(session_options)
+        self._native_provider = native_provider
         self._overridden: dict[str, bool] = {}
-        self._clone = api.get("CloneSessionOptions", session_options)
-        self._byte = ctypes.c_uint8()
-        memory = api.get("CreateCpuMemoryInfo", 0, 0)
-        scalar = byref(self._byte), 1, None, 0, _UINT8
-        self._probe = api.get("CreateTensorWithDataAsOrtValue", memory, *scalar)
-        api.release("MemoryInfo", memory)
-        weakref.finalize(self, api.release, "SessionOptions", self._clone).atexit = False
-        weakref.finalize(self, api.release, "Value", self._probe).atexit = False
 
     def text(self, key: str) -> str:
         return self._entries.get(key, "")
@@ -41,15 +32,10 @@ class SessionConfig:
     def is_overridden(self, name: str) -> bool:
         """Whether the name was given to `add_initializer`.
 
-        ORT has no getter for those, and shows us the model's own values until the first run. But
-        a clone of the options refuses to be given the same name again.
+        ORT shows us the model's own values until the first run. The shim can tell, but only once.
         """
         if name not in self._overridden:
-            try:
-                api.call("AddInitializer", self._clone, as_bytes(name), self._probe)
-                self._overridden[name] = False
-            except api.OrtError:
-                self._overridden[name] = True
+            self._overridden[name] = shim.is_overridden(self._native_provider, as_bytes(name))
         return self._overridden[name]
 
 

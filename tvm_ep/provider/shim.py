@@ -21,6 +21,8 @@ _PYTHON_API = (
     "PyErr_Clear",
 )
 
+ANY_TARGET = -1
+
 
 class Method(IntEnum):
     """What the shim can ask of a provider, as in plugin.h."""
@@ -28,24 +30,32 @@ class Method(IntEnum):
     GET_CAPABILITY = 0
     COMPILE = 1
     ADD_VARIANT = 2
-    ADD_MACHINE = 3
+    EQUIP_RUNNER = 3
 
 
 class Origin(ctypes.Structure):
     """Where the code of a node that the shim loaded came from, as in plugin.h."""
 
     _fields_ = (
-        ("archive", c_void_p),
-        ("archive_size", c_size_t),
         ("target", c_size_t),
-        ("input_count", c_size_t),
         ("ort_indexes", ctypes.POINTER(c_int64)),
         ("record", ctypes.c_char * 33),
     )
 
 
+class Held(ctypes.Structure):
+    """An archive that a provider holds in memory, and the address of the next, as in plugin.h."""
+
+    _fields_ = (
+        ("next", c_void_p),
+        ("data", c_void_p),
+        ("size", c_size_t),
+        ("description", c_char_p),
+    )
+
+
 class _Hooks(ctypes.Structure):
-    """As in python.c."""
+    """The functions through which the shim calls Python, as in python.c."""
 
     _fields_ = (
         ("api", c_void_p * len(_PYTHON_API)),
@@ -76,13 +86,22 @@ _attach = declare("attach", None, c_void_p)
 _hold_provider = declare("hold_provider", None, c_void_p)
 _drop_provider = declare("drop_provider", None, c_void_p)
 ort_api = declare("ort_api", c_void_p)
+ort_function = declare("ort_function", c_void_p, c_char_p)
+is_overridden = declare("is_overridden", c_bool, c_void_p, c_char_p)
 configure = declare("configure", None, c_void_p, c_int, c_bool, c_bool)
 set_compatibility = declare("set_compatibility", None, c_void_p, c_char_p)
 set_terminated = declare("set_terminated", None, c_uint32, c_bool)
 claim_contexts = declare("claim_contexts", c_void_p, *[c_void_p] * 4, is_slow=True)
+hold_payload = declare("hold_payload", c_void_p, *[c_void_p] * 3, is_slow=True)
+payloads = declare("payloads", c_void_p, c_void_p)
+load_context = declare(
+    "load_context", c_void_p, *[c_void_p] * 3, c_int64, c_int64, c_void_p, c_void_p, is_slow=True
+)
 load_contexts = declare("load_contexts", c_void_p, *[c_void_p] * 5, is_slow=True)
-new_node = declare("new_node", c_void_p, c_void_p, c_int64, c_size_t, c_size_t, c_void_p)
-add_variant = declare("add_variant", c_bool, c_void_p, c_char_p, c_size_t, *[c_void_p] * 4)
+new_node = declare("new_node", c_void_p, c_void_p, c_int64, c_size_t, c_size_t, c_void_p, c_size_t)
+add_variant = declare(
+    "add_variant", c_bool, c_void_p, c_char_p, c_size_t, c_void_p, c_void_p, c_bool, c_void_p
+)
 variants_added = declare("variants_added", c_int64, c_void_p)
 latest_run = declare("latest_run", ctypes.POINTER(c_void_p), c_void_p, c_void_p)
 origin = declare("origin", ctypes.POINTER(Origin), c_void_p)

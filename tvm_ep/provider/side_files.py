@@ -11,6 +11,8 @@ from tvm_ep.runtime.host.lock import ProcessLock
 from tvm_ep.runtime.storage import atomic
 from tvm_ep.runtime.storage.archive import ArchiveWriter
 
+_READ_ONLY = 0o444  # sessions map the file, so nothing should write into it
+
 
 def names_for(stem: str) -> Iterator[str]:
     """The first is the usual one."""
@@ -29,7 +31,7 @@ class SideFile:
         """Under its name, or else under the first that is free or has the same content."""
         names = [self.name] if self.name else names_for(self._stem)
         try:
-            with atomic.drafting(self.folder) as (draft, file):
+            with atomic.drafting(self.folder, _READ_ONLY) as (draft, file):
                 self.archive.write(file)
                 file.close()
                 taken = next((name for name in names if _publish(draft, self.folder / name)), None)

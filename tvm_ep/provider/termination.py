@@ -14,7 +14,7 @@ from tvm_ep.provider import shim
 from tvm_ep.runtime.host import interruptions
 from tvm_ep.runtime.host.lock import ProcessLock
 
-_NUMBER_KEY = "tvm_ep.run_options"  # as in native/controls.c
+_NUMBER_KEY = "tvm_ep.run_options"  # as in native/plugin/controls.c
 
 _numbers: weakref.WeakKeyDictionary[onnxruntime.RunOptions, int] = weakref.WeakKeyDictionary()
 _count = itertools.count()

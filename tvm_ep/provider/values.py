@@ -15,6 +15,7 @@ from onnx import AttributeProto, TensorProto
 from tvm_ep.provider import ort_api as api
 from tvm_ep.provider.names import as_text
 from tvm_ep.provider.ort_api import Handle
+from tvm_ep.runtime.host import c_library
 from tvm_ep.runtime.program.recipe import Array
 from tvm_ep.runtime.weights.external_data import find_in_file
 from tvm_ep.runtime.weights.weights import Weight
@@ -116,10 +117,10 @@ def borrow_weight(name: str, info: Handle, model_folder: Path) -> Weight:
     external = api.get("ValueInfo_GetExternalInitializerInfo", info)
     if not external:
         return Weight.of(name, array)
-    path = os.fsdecode(api.function("ExternalInitializerInfo_GetFilePath", 1, c_char_p)(external))
+    path = api.function("ExternalInitializerInfo_GetFilePath", 1, c_library.PATH_TYPE)(external)
     offset = api.function("ExternalInitializerInfo_GetFileOffset", 1, c_int64)(external)
     api.release("ExternalInitializerInfo", external)
-    return Weight.of(name, array, find_in_file(array, model_folder / path, offset))
+    return Weight.of(name, array, find_in_file(array, model_folder / os.fsdecode(path), offset))
 
 
 def attribute_handles(node: Handle) -> dict[str, Handle]:

@@ -119,7 +119,7 @@ def test_blobs_of_every_length_have_the_checksum_that_python_gives_them(sanitize
 def test_the_loader_and_linux_agree_about_this_cpu():
     host = cpu.host()
     known = cpu.FEATURES[host.architecture]
-    assert all(f'"{name}"' in (NATIVE / "cpu.c").read_text() for name in known)
+    assert all(f'"{name}"' in (NATIVE / "host" / "cpu.c").read_text() for name in known)
     assert {name for name in known if c_library.has_feature(name.encode())} >= host.features
     assert not c_library.has_feature(b"no such feature")
 

@@ -8,51 +8,46 @@ from typing import TYPE_CHECKING
 from tvm_ep.errors import OptionError, TvmEpError
 from tvm_ep.runtime.host import c_library, cpu, interruptions
 from tvm_ep.runtime.host.lock import forks_held_off
+from tvm_ep.runtime.loading import wire
 from tvm_ep.runtime.program.program import Entry, Program
 from tvm_ep.runtime.storage.digest import require_tvm
 
 if TYPE_CHECKING:
-    from tvm_ep.runtime.loading.machine import VirtualMachine
+    from tvm_ep.runtime.loading.vm import VirtualMachine
 
-_PROBLEM_BYTES = 1024  # as in native/stored.h
-
-
-def refusal(architecture: str, features: Iterable[str]) -> str | None:
-    """Why this CPU cannot run such code, if it cannot."""
-    lacking = cpu.host().lacks(architecture, features)
-    return f"the code needs {', '.join(lacking)}, which this CPU lacks" if lacking else None
+_EMPTY_IMAGE = wire.encode(bytes(8), [])
 
 
 def require_runnable(architecture: str, features: Iterable[str]) -> None:
-    if reason := refusal(architecture, features):
+    if lacking := cpu.host().lacks(architecture, features):
         raise OptionError(
-            f"cannot run the chosen target here: {reason}; leave target unset to compile for "
-            "this CPU, or use `tvm-ep compile --target` to make a model for the other"
+            f"cannot run the chosen target here: the code needs {', '.join(lacking)}, which this "
+            "CPU lacks; leave target unset to compile for this CPU, or use `tvm-ep compile "
+            "--target` to make a model for the other"
         )
 
 
-class Library:
-    """Its code is unloaded with it."""
+class Image:
+    """Machine code in executable memory. It is unloaded with this object."""
 
-    def __init__(self, program: Program) -> None:
-        require_runnable(program.architecture, program.cpu_features)
-        self.program = program
-        self.image = (ctypes.c_size_t * 2)()  # an `Image`: the code's address and its size
-        problem = ctypes.create_string_buffer(_PROBLEM_BYTES)
-        if not c_library.load_image(program.image, len(program.image), self.image, problem):
-            raise TvmEpError(f"cannot load the program: {problem.value.decode(errors='replace')}")
-        weakref.finalize(self, c_library.unload_image, self.image).atexit = False
+    def __init__(self, image: bytes) -> None:
+        self.native = (ctypes.c_size_t * 3)()  # C's `Image`
+        if not c_library.load_image(image, len(image), self.native, problem := c_library.Problem()):
+            raise TvmEpError(str(problem))
+        weakref.finalize(self, c_library.unload_image, self.native).atexit = False
 
-        self.machine_caller = 0
-        if program.bytecode:
-            require_tvm("the VM")
-            with forks_held_off(), interruptions.postponed():
-                from tvm_ep.runtime.loading import machine
 
-                self.machine_caller = machine.caller()
+def why_no_code_runs() -> str:
+    """Why the system lets this process run no generated code at all, or else an empty text."""
+    try:
+        Image(_EMPTY_IMAGE)
+    except TvmEpError as error:
+        return str(error)
+    return ""
 
-    def new_machine(self, entry: Entry) -> "VirtualMachine":
-        from tvm_ep.runtime.loading.machine import VirtualMachine
 
-        addresses = {name: self.image[0] + offset for name, offset in self.program.exports}
-        return VirtualMachine(self.program.bytecode, addresses, f"{entry.symbol}_main")
+def new_vm(program: Program, entry: Entry) -> "VirtualMachine":
+    require_tvm("the VM")
+    with forks_held_off(), interruptions.postponed():
+        from tvm_ep.runtime.loading.vm import VirtualMachine
+    return VirtualMachine(program.bytecode, f"{entry.symbol}_main")

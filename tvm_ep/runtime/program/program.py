@@ -18,7 +18,7 @@ from tvm_ep.runtime.program.recipe import Recipe
 
 ABI = 2
 """Stored code runs wherever this is the same. It covers the convention above, what `wire` encodes,
-and the imports. native/stored.h repeats it, and the next two."""
+and the imports. native/loader/loader.h repeats it, and the next two."""
 
 MOST_VARIANTS = 64
 """That a partition keeps loaded. The one that ran longest ago makes room for another."""

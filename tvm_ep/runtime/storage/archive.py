@@ -49,7 +49,7 @@ class ArchiveWriter:
         )
         index = b"".join(rows) + json.dumps(root).encode()
         end = max((offset + size for offset, size in places.values()), default=_HEADER.size)
-        seal = _seal(index, len(places))
+        seal = _seal(index, len(places), FORMAT_VERSION)
         file.write(_HEADER.pack(_MAGIC, FORMAT_VERSION, end + len(index), len(index), seal))
         position = _HEADER.size
         for name, (offset, length) in places.items():
@@ -83,7 +83,7 @@ class Archive:
         if len(data) < size:
             raise FormatError(f"it is cut short, at {len(data)} of {size} bytes")
         index, count = data[size - index_size : size], _SEAL.unpack(seal)[0]
-        expected = _seal(index, count) if version > 1 else digest(index).encode()
+        expected = _seal(index, count, version) if version > 1 else digest(index).encode()
         if version < 1 or (size, seal) != (len(data), expected):
             raise FormatError("it was altered: its header does not match its index")
 
@@ -110,8 +110,8 @@ class Archive:
         return json.loads(bytes(self.blob(name)))
 
 
-def _seal(index: bytes | memoryview, count: int) -> bytes:
-    return _SEAL.pack(count, _checksum(index) ^ count)
+def _seal(index: bytes | memoryview, count: int, version: int) -> bytes:
+    return _SEAL.pack(count, _checksum(index) ^ count ^ ((version - 2) << 32))
 
 
 def _read_index(index: bytes, version: int, count: int) -> tuple[dict[str, Any], Any]:

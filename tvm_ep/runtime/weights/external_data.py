@@ -1,7 +1,5 @@
 """Weights mapped from a model's external data, which take memory only for the pages in use."""
 
-import ctypes
-import mmap
 import os
 import weakref
 from dataclasses import dataclass
@@ -10,71 +8,55 @@ from pathlib import Path
 import numpy as np
 
 from tvm_ep.errors import TvmEpError
+from tvm_ep.runtime.host import memory
 from tvm_ep.runtime.program.recipe import Array
 from tvm_ep.runtime.storage.digest import as_bytes
 
 _SAMPLE = 4096  # bytes
 
-# Python's own mmap would hold a file descriptor for each array.
-_libc = ctypes.CDLL(None, use_errno=True)
-_REGION = ctypes.c_void_p, ctypes.c_size_t
-_libc.mmap.argtypes = (*_REGION, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.munmap.argtypes = _REGION
-_libc.madvise.argtypes = (*_REGION, ctypes.c_int)
+_mapped: weakref.WeakValueDictionary[tuple[int, ...], memory.Buffer] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
 class MappedArray:
-    """`array` must never be written."""
+    """An array in a file, and that file's status when it was mapped. It must never be written."""
 
     array: Array
     path: Path
     status: os.stat_result
 
     def drop_pages(self) -> None:
-        """They are read again when next needed."""
-        before = self.array.ctypes.data % mmap.PAGESIZE
-        _libc.madvise(
-            self.array.ctypes.data - before, before + self.array.nbytes, mmap.MADV_DONTNEED
-        )
+        """Lets go of the array's memory. It is read from the file again when next needed."""
+        memory.drop_file_pages(self.array.ctypes.data, self.array.nbytes)
 
     def require_unchanged(self) -> None:
-        """A file that was deleted or replaced is still intact here. One written over is not."""
+        """Raises if the file was written over. One that was deleted or replaced is intact here."""
         try:
             now = self.path.stat()
         except OSError:
             return
-        was = self.status
-        is_same_file = os.path.samestat(now, was)
-        if is_same_file and (now.st_size, now.st_mtime_ns) != (was.st_size, was.st_mtime_ns):
+        if os.path.samestat(now, self.status) and _version(now) != _version(self.status):
             raise TvmEpError(f"{self.path} changed after the session was created; create it again")
 
 
 def find_in_file(array: Array, path: Path, offset: int) -> MappedArray | None:
     """The same array from a file that is said to hold it, or None if that cannot be had."""
-    if not array.size:
-        return None
     try:
-        with path.open("rb") as file:
-            mapped = _map(file.fileno(), offset, array, path.absolute())
+        status = path.stat()
+        content = _mapped.get(_version(status)) or memory.map_file(path)
     except OSError:
         return None
+    _mapped[_version(status)] = content
+    if not array.size or not 0 <= offset <= len(content) - array.nbytes:
+        return None
+    mapped = MappedArray(
+        np.ndarray(array.shape, array.dtype, memoryview(content), offset), path.absolute(), status
+    )
     ours, theirs = as_bytes(mapped.array), as_bytes(array)
     is_same = ours[:_SAMPLE] == theirs[:_SAMPLE] and ours[-_SAMPLE:] == theirs[-_SAMPLE:]
     mapped.drop_pages()
     return mapped if is_same else None
 
 
-def _map(file: int, offset: int, like: Array, path: Path) -> MappedArray:
-    status, before = os.fstat(file), offset % mmap.PAGESIZE
-    if not 0 <= offset <= status.st_size - like.nbytes:
-        raise OSError("the file is too short")
-    size = before + like.nbytes
-    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file, offset - before)
-    if address == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    memory = (ctypes.c_uint8 * size).from_address(address)
-    weakref.finalize(memory, _libc.munmap, address, size).atexit = False
-    array = np.ctypeslib.as_array(memory)[before:].view(like.dtype).reshape(like.shape)
-    return MappedArray(array, path, status)
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns

@@ -1,14 +1,14 @@
 """The process's packed weights. Equal ones are held once, for as long as some session uses them."""
 
-import contextlib
+import ctypes
 import math
-import mmap
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
+from tvm_ep.runtime.host import memory
 from tvm_ep.runtime.program.program import ALIGNMENT
 from tvm_ep.runtime.program.recipe import Array
 from tvm_ep.runtime.storage.digest import digest
@@ -74,27 +74,23 @@ class _Slab:
     """
 
     def __init__(self, size: int) -> None:
-        self._memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        self._memory = memory.allocate(size + _HUGE_PAGE)
+        self._start = ctypes.addressof(self._memory)
         self._offset = 0
         if size >= 2 * _HUGE_PAGE:
-            self._offset = -np.frombuffer(self._memory, np.uint8).ctypes.data % _HUGE_PAGE
-            with contextlib.suppress(OSError):  # a kernel without transparent huge pages
-                whole_pages = size - size % _HUGE_PAGE
-                self._memory.madvise(mmap.MADV_HUGEPAGE, self._offset, whole_pages)
+            self._offset = -self._start % _HUGE_PAGE
+            memory.prefer_huge_pages(self._start + self._offset, size - size % _HUGE_PAGE)
 
     def peek(self, shape: tuple[int, ...], dtype: str) -> Array:
         """The next array, which must then be passed to `keep` or to `discard`."""
-        return np.ndarray(shape, dtype, self._memory, self._offset)
+        return np.ndarray(shape, dtype, memoryview(self._memory), self._offset)
 
     def keep(self, array: Array) -> None:
-        start, end = self._offset, self._offset + array.nbytes
-        self._offset = end + -end % ALIGNMENT
-        weakref.finalize(array, self._give_back, start, end).atexit = False
+        weakref.finalize(array, self._give_back, self._offset, array.nbytes).atexit = False
+        self._offset += array.nbytes + -array.nbytes % ALIGNMENT
 
     def discard(self, array: Array) -> None:
-        self._give_back(self._offset, self._offset + array.nbytes)
+        self._give_back(self._offset, array.nbytes)
 
-    def _give_back(self, start: int, end: int) -> None:
-        start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
-        if start < end:  # the pages at either end may hold a neighbour too
-            self._memory.madvise(mmap.MADV_DONTNEED, start, end - start)
+    def _give_back(self, offset: int, size: int) -> None:
+        memory.discard_pages(self._start + offset, size)
