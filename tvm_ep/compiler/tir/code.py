@@ -308,10 +308,10 @@ class CodeWriter(Values):
         new = self._now(value, width_of(variable))
         self.function.assign(register, new if mask is None else tirx.Select(mask, new, register))
 
-    def shuffle(self, a: Expr, b: Expr, picks: Sequence[int]) -> Expr:
-        """Picks lanes from two vectors laid end to end."""
+    def shuffle(self, a: Expr, b: Expr, picks: Sequence[int], lane: Size = 0) -> Expr:
+        """Picks lanes from two vectors laid end to end. The result has `lane`, or else theirs."""
         mixed = operations.shuffle([self._now(a), self._now(b)], picks)
-        return self._register(self.function.keep(mixed), a, 0)
+        return self._register(self.function.keep(mixed), lift(0, a.dtype), lane or lane_of(a) or 0)
 
     def across(self, kind: str, vector: Expr) -> Expr:
         """The reduction of a vector's lanes."""

@@ -1,6 +1,7 @@
 """AArch64 code, run under qemu-user and compared with ORT's answers on this machine."""
 
 import shutil
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ pytestmark = [
     pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu-user"),
 ]
 
-# With no dot product, with sdot, and with usdot too. The emulated CPU has no more than the target.
+# With no dot product, with sdot, and with usdot and smmla. The emulated CPU has no more than that.
 CPUS = {"cortex-a53": "cortex-a53", "neoverse-n1": "neoverse-n1", "neoverse-v1": "max"}
 
 
@@ -63,7 +64,7 @@ def test_products_of_bytes_are_exact(check_on, target, dtype):
 
 
 def test_a_network_in_bytes(check_on):
-    """The reference runs each node in float32, so a code may be a step or two away."""
+    """The reference runs each node in float32, so a level may be one or two away."""
     feeds = {"image_y": random(1, 3, 16, 16)}
     check_on("neoverse-n1", residual_block(np.uint8(121)), feeds, tolerance=2e-2)
 
@@ -75,3 +76,24 @@ def test_a_network_in_bytes(check_on):
 def test_blocked_weights(check_on, target, bits, level):
     model, _ = n_bits(96, 20, bits, 32, "codes", level)
     check_on(target, model, {"x0": random(1, 96)}, {"x0": random(13, 96)})
+
+
+def bytes_by_many_rows():
+    b = random(76, 21, dtype="int8", low=-128, high=128)
+    model = parse("g (int8[n, 76] x0) => (y) { y = MatMulInteger(x0, b) }", b=b)
+    return model, lambda rows: random(rows, 76, dtype="int8", low=-128, high=128)
+
+
+def four_bits_by_many_rows(zeros):
+    return n_bits(96, 20, 4, 32, zeros, 4)[0], lambda rows: random(rows, 96)
+
+
+@pytest.mark.parametrize("zeros", [None, "none", "codes"])
+def test_the_matrix_instruction_multiplies_any_number_of_rows(
+    check_on, zeros, tmp_path, monkeypatch, empty_cache_dir
+):
+    monkeypatch.setenv("TVM_EP_DUMP_DIR", str(tmp_path / "dump"))
+    monkeypatch.setattr("tvm_ep.compiler.program.objects._remembered", OrderedDict())
+    model, draw = four_bits_by_many_rows(zeros) if zeros else bytes_by_many_rows()
+    check_on("neoverse-v1", model, *({"x0": draw(rows)} for rows in (1, 2, 7, 45)), exact=not zeros)
+    assert any("smmla" in path.read_text() for path in tmp_path.glob("dump/*.tir"))

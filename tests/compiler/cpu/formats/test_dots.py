@@ -42,6 +42,7 @@ CASES = {
     "vdpbf16ps": lambda: float_product("medium", 1e-2),
     "sdot": lambda: bytes_product(128),
     "usdot": blocked_product,
+    "smmla": lambda: bytes_product(128),
 }
 
 
@@ -49,9 +50,9 @@ def test_every_row_has_a_case():
     assert CASES.keys() == NARROW.keys()
 
 
-@pytest.mark.parametrize("name", NARROW)
+@pytest.mark.parametrize(("name", "case"), [*CASES.items(), ("smmla", blocked_product)])
 @pytest.mark.parametrize("is_twin", [False, True])
-def test_a_row_gives_the_right_sums(name, is_twin, monkeypatch, empty_cache_dir):
+def test_a_row_gives_the_right_sums(name, case, is_twin, monkeypatch, empty_cache_dir):
     dot, used = NARROW[name], set()
     if not (is_twin or dot.runs_on(resolve_target())):
         pytest.skip("this CPU lacks it")
@@ -60,9 +61,11 @@ def test_a_row_gives_the_right_sums(name, is_twin, monkeypatch, empty_cache_dir)
     )
     monkeypatch.setattr(dots.Dot, "cost_on", lambda self, target: 1e-3 if self.name == name else 9)
     add = dots.Dot.add
-    monkeypatch.setattr(dots.Dot, "add", lambda self, *x: used.add(self.name) or add(self, *x))
+    monkeypatch.setattr(
+        dots.Dot, "add", lambda self, *x, **y: used.add(self.name) or add(self, *x, **y)
+    )
     monkeypatch.setattr("tvm_ep.compiler.program.objects._remembered", OrderedDict())
-    model, feeds, want, options, tolerance = CASES[name]()
+    model, feeds, want, options, tolerance = case()
     (got,) = tvm_session(model, **options).run(None, feeds)
     assert_close(got, want, exact=not tolerance, tolerance=tolerance or None)
     assert name in used
@@ -80,6 +83,8 @@ def test_a_row_gives_the_right_sums(name, is_twin, monkeypatch, empty_cache_dir)
         ("cascadelake", range(-127, 128), range(256), 32, "vpdpbusd"),
         ("neoverse-n1", range(-127, 128), range(16), 32, "sdot"),
         ("neoverse-v1", range(256), range(-128, 128), 0, "usdot"),
+        ("neoverse-v1", range(-128, 128), range(-128, 128), 0, "smmla"),
+        ("neoverse-v1", range(-127, 128), range(16), 32, "smmla"),
         ("cortex-a53", range(256), range(-128, 128), 0, "pairs"),
     ],
 )

@@ -16,12 +16,13 @@ from tvm_ep.compiler.cpu.attention.masks import (
     may_hide_keys,
     steepness,
 )
-from tvm_ep.compiler.cpu.attention.operands import Operand, Tiles, group_of
+from tvm_ep.compiler.cpu.attention.operands import KeysOrValues, Tiles, group_of
 from tvm_ep.compiler.cpu.attention.softmax import COST_OF_A_SCORE, exponentiate, store_scores
+from tvm_ep.compiler.cpu.epilogue import finish
+from tvm_ep.compiler.cpu.formats.format import RowTable
 from tvm_ep.compiler.cpu.kernel import TiledKernel
-from tvm_ep.compiler.cpu.matmul.microkernel import point_at_rows
-from tvm_ep.compiler.cpu.matmul.panels import Matrix, Range, Rows
-from tvm_ep.compiler.cpu.matmul.pieces import finish
+from tvm_ep.compiler.cpu.matmul.operands import Range, Rows, point_at_rows
+from tvm_ep.compiler.cpu.matmul.panels import Matrix
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.attention import Attention
 from tvm_ep.compiler.ir.expr import (
@@ -38,6 +39,7 @@ from tvm_ep.compiler.ir.expr import (
     guarded,
     larger,
     lift,
+    operands_of,
     reduce,
     where,
 )
@@ -119,10 +121,10 @@ class _HeadWriter:
         self.code, self.step, self.dtype, block = code, step, step.score.dtype, step.query_block
         keys = Matrix(step.keys, step.depth, step.key)
         values = Matrix(step.values, step.key, step.feature)
-        self.keys = Operand(code, step, keys, step.key_tiles, block, step.few_queries)
-        self.values = Operand(code, step, values, step.value_tiles, block, step.few_queries)
+        self.keys = KeysOrValues(code, step, keys, step.key_tiles, block, step.few_queries)
+        self.values = KeysOrValues(code, step, values, step.value_tiles, block, step.few_queries)
         self.packed_keys: Range = 0, 0
-        spare = max(self.keys.column_unit, self.values.step_unit) + code.wide
+        spare = max(self.keys.column_unit, self.values.depth_unit) + code.wide
         # An odd number of vectors, so that the rows do not share cache sets.
         self.pitch = round_up(step.key.extent + spare, 2 * code.lanes) + code.lanes
         self.features = round_up(step.feature.extent, self.values.column_unit)
@@ -146,19 +148,19 @@ class _HeadWriter:
                 )
             )
 
-        unit = math.lcm(self.keys.column_unit, self.values.step_unit)
+        unit = math.lcm(self.keys.column_unit, self.values.depth_unit)
         first = code.index(extreme("min", step.first_key) // unit * unit)
         keys = code.index(maximum(extreme("max", step.end_key) - first, 0))
         return _Block(first_query, rows, first, keys)
 
     def prepare(self, first_query: Size, most_rows: Size) -> None:
-        """Packs the keys and values that those queries see."""
+        """Notes the keys and values that those queries see, and rounds them if that pays."""
         code, step = self.code, self.step
         point_at_rows(code, self.score_rows, self.scores, self.pitch, step.query_block)
         if self.keys.is_packed is FALSE:
             return
         own = self._block(first_query, most_rows)
-        count, unit = own.keys, self.values.step_unit
+        count, unit = own.keys, self.values.depth_unit
         if unit > 1:  # the scale of a block of values must not depend on this task's share
             head = self._block(0, step.query.extent)
             most = maximum(head.first_key + head.keys - own.first_key, 0)
@@ -180,7 +182,7 @@ class _HeadWriter:
         # In a loop of its own, so that one row's chain of latencies overlaps the next one's.
         with code.loop(block.rows) as i:
             code.store(self.scales[i], self._weigh(block, i))
-        weights = Rows(self.score_rows, block.rows, self.sums, self.features)
+        weights = Rows(RowTable(self.score_rows, block.rows, block.keys), self.sums, self.features)
         self.values.multiply(
             weights, (block.first_key, block.keys), self.packed_keys, self._allowed_in_sums
         )
@@ -223,7 +225,9 @@ class _HeadWriter:
     def _score(self, block: _Block) -> None:
         """Leaves each row's scores, and the largest of them."""
         code = self.code
-        queries = Rows(self.query_rows, block.rows, self.scores, self.pitch)
+        queries = Rows(
+            RowTable(self.query_rows, block.rows, self.step.depth.extent), self.scores, self.pitch
+        )
         allowed = functools.partial(self._allowed_in_products, block)
         self.keys.multiply(queries, (block.first_key, block.keys), self.packed_keys, allowed)
         with code.loop(block.rows) as i:
@@ -257,7 +261,7 @@ class _HeadWriter:
         return dataclasses.replace(block, keys=code.integer(keys))
 
     def _bound_on_products(self, block: _Block) -> Expr:
-        """Or NaN if a value is not finite, since even a weight of 0 passes that on."""
+        """A bound on the products, or NaN if a value is not finite, which even 0 passes on."""
         code, step = self.code, self.step
         with code.when(self.largest_key < 0):
             key, value = (
@@ -289,7 +293,7 @@ class _HeadWriter:
                     here = substitute(probability, {step.key: block.first_key + start + j})
                     code.store(row[start + j], fill(here, row[start + j] * scale))
                 code.assign(scale, const(1, self.dtype))
-        end = round_up(block.keys, self.values.step_unit)
+        end = round_up(block.keys, self.values.depth_unit)
         for first, count in ((0, start), (start + length, end - start - length)):
             if count != 0:
                 for j in code.vectors(count):
@@ -298,11 +302,12 @@ class _HeadWriter:
 
 
 def _changes_weights(probability: Expr, key: Axis, scale: Expr) -> Expr:
-    """Models zero the NaN of a row that is wholly masked. Other rows need no pass for that."""
+    """Whether a row needs a pass for `probability`, which mostly zeroes a masked row's NaN."""
     plain = accumulator(scale.dtype)
-    if probability.op != "select" or probability.args[1:] != (const(0, scale.dtype), plain):
+    choice = operands_of(probability, "select")
+    if choice[1:] != (const(0, scale.dtype), plain):
         return TRUE
-    condition: Expr = probability.args[0]
+    condition = choice[0]
     if condition is apply("is_nan", plain):
         return ~((scale > 0) & (scale < math.inf))
     return TRUE if key in condition.axes or plain in walk(condition) else condition

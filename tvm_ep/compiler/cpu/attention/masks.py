@@ -13,9 +13,20 @@ from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.cpu.matmul.panels import Matrix
 from tvm_ep.compiler.ir.attention import Attention
-from tvm_ep.compiler.ir.expr import Expr, accumulator, apply, const, larger, lift, where
+from tvm_ep.compiler.ir.expr import (
+    Expr,
+    Guarded,
+    Operation,
+    accumulator,
+    apply,
+    const,
+    larger,
+    lift,
+    operands_of,
+    where,
+)
 from tvm_ep.compiler.ir.sizes import Size
-from tvm_ep.compiler.ir.term import substitute, walk
+from tvm_ep.compiler.ir.term import parts, substitute, walk
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
@@ -34,17 +45,24 @@ def may_hide_keys(step: Attention) -> bool:
     return _is_monotonic(step.score, raw) and _keeps_zero(step.probability, raw)
 
 
+def _moving_operands(value: Expr, raw: Expr) -> list[Expr] | None:
+    """The operands that depend on the raw product, or None if it is not monotonic in them."""
+    operands = [each for each in parts(value) if raw in walk(each)]
+    match value:
+        case Guarded(condition=condition) | Operation("select", (condition, _, _)):
+            is_monotonic = condition not in operands
+        case Operation("div", (_, divisor)):
+            is_monotonic = divisor not in operands
+        case _:
+            is_monotonic = len(operands) == 1 and bool(operands_of(value, *_MONOTONIC))
+    return operands if is_monotonic else None
+
+
 def _is_monotonic(value: Expr, raw: Expr) -> bool:
     if value is raw or raw not in walk(value):
         return True
-    moving = [i for i, arg in enumerate(value.args) if raw in walk(arg)]
-    if value.op in ("select", "guarded"):
-        is_allowed = 0 not in moving
-    else:
-        is_allowed = len(moving) == 1 and (
-            value.op in _MONOTONIC or (value.op == "div" and moving == [0])
-        )
-    return is_allowed and all(_is_monotonic(value.args[i], raw) for i in moving)
+    moving = _moving_operands(value, raw)
+    return moving is not None and all(_is_monotonic(each, raw) for each in moving)
 
 
 def steepness(step: Attention) -> Expr | None:
@@ -54,31 +72,29 @@ def steepness(step: Attention) -> Expr | None:
     def of(value: Expr) -> Expr | None:
         if value is raw:
             return const(1, raw.dtype)
-        slopes = [of(arg) for arg in value.args if raw in walk(arg)]
-        known = [slope for slope in slopes if slope is not None]
-        if len(known) < len(slopes):
+        moving = _moving_operands(value, raw) or []
+        slopes = [slope for slope in map(of, moving) if slope is not None]
+        if not slopes or len(slopes) < len(moving):
             return None
-        if value.op not in ("mul", "div"):
-            return functools.reduce(larger, known)
-        (factor,) = (arg for arg in value.args if raw not in walk(arg))
-        if step.key in factor.axes:
-            return None
-        return apply(value.op, known[0], abs(factor))
+        if isinstance(value, Operation) and value.name in ("mul", "div"):
+            (factor,) = (each for each in value.operands if each not in moving)
+            return None if step.key in factor.axes else apply(value.name, slopes[0], abs(factor))
+        return functools.reduce(larger, slopes)
 
-    return of(step.score) if raw in walk(step.score) and _is_monotonic(step.score, raw) else None
+    return of(step.score)
 
 
 def _keeps_zero(value: Expr, raw: Expr) -> bool:
-    if value.op == "select":
-        return all(_keeps_zero(side, raw) for side in value.args[1:])
+    if choice := operands_of(value, "select"):
+        return all(_keeps_zero(side, raw) for side in choice[1:])
     return value is raw or value is const(0, raw.dtype)
 
 
 def largest_magnitude(code: CodeWriter, matrix: Matrix) -> Expr:
-    """Or NaN, if it has one. The bits of magnitudes are in the order of their values."""
+    """The matrix's largest magnitude, or NaN if it has one, whose bits are larger still."""
     dtype = "float64" if matrix.element.dtype == "float64" else "float32"
     bits = dtype.replace("float", "int")
-    outer, inner = (matrix.step, matrix.column)[:: -1 if matrix.is_transposed else 1]
+    outer, inner = (matrix.depth, matrix.column)[:: -1 if matrix.is_transposed else 1]
     lane = code.lane(inner.extent, 2 * code.lanes)
     largest = code.variable(const(0, bits), lane)
     with code.loop(outer.extent) as i:

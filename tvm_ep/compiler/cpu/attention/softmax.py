@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tvm_ep.compiler.backend import Kernel
-from tvm_ep.compiler.cpu.matmul.pieces import finish
+from tvm_ep.compiler.cpu.epilogue import finish
 from tvm_ep.compiler.ir.attention import Softmax
 from tvm_ep.compiler.ir.axes import reads
-from tvm_ep.compiler.ir.expr import Expr, Pointer, address_of, apply, const, lift
+from tvm_ep.compiler.ir.expr import Expr, Pointer, Read, address_of, apply, const, lift
 from tvm_ep.compiler.ir.sizes import Size, ceildiv, maximum, minimum, round_up
 from tvm_ep.compiler.ir.term import substitute
 
@@ -53,7 +53,11 @@ class RowSoftmax(Softmax, Kernel):
             with code.loop(height) as i:
                 result = substitute(self.store, {self.row: first + i, self.column: 0})
                 following = score(minimum(i + block, self.row.extent - 1 - first), 0)
-                upcoming = [x for x in (result, *reads(following)[:1]) if not reads(x.args)]
+                upcoming = [
+                    x
+                    for x in (Read.of(result), *reads(following)[:1])
+                    if not reads((x.pointer, x.offset))
+                ]
                 total = exponentiate(code, powers + i * pitch, length, figures[i], upcoming)
                 code.store(figures[i], 1.0 / total)
             with code.loop(height) as i:
@@ -66,7 +70,7 @@ class RowSoftmax(Softmax, Kernel):
 def store_scores(
     code: CodeWriter, row: Pointer, length: Size, score: Callable[[Size], Expr]
 ) -> Expr:
-    """Returns the largest. The row needs room for `code.wide` more, which count for nothing."""
+    """Stores a row of scores and returns the largest. The row needs room for `code.wide` more."""
     lane, lowest = code.lane(length, 2 * code.lanes), const(-math.inf, row.dtype)
     largest = code.variable(lowest, lane)
     for j in code.masked_vectors(length, lane):

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Kernel
+from tvm_ep.compiler.cpu.epilogue import finish
 from tvm_ep.compiler.cpu.formats import dots
 from tvm_ep.compiler.cpu.formats.dots import Dot
 from tvm_ep.compiler.cpu.matmul.matmul import current_target
-from tvm_ep.compiler.cpu.matmul.pieces import finish, start_of
+from tvm_ep.compiler.cpu.matmul.operands import start_of
 from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.dtypes import LONGEST_SUM
 from tvm_ep.compiler.ir.expr import Expr, Pointer, Value, accumulator, const, inside, lift

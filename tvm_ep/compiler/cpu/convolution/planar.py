@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Kernel
-from tvm_ep.compiler.cpu.matmul.pieces import finish
+from tvm_ep.compiler.cpu.epilogue import finish
 from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.dtypes import LONGEST_SUM
 from tvm_ep.compiler.ir.expr import (

@@ -11,7 +11,8 @@ from tvm_ep.compiler.cpu.convolution.toom_cook import Transform, WholeTransform,
 from tvm_ep.compiler.cpu.convolution.winograd_check import bounds_of, tiles_of_a_check
 from tvm_ep.compiler.cpu.convolution.winograd_kernels import MIDDLE_BYTE, Fallback, Winograd
 from tvm_ep.compiler.cpu.formats import dots, precision
-from tvm_ep.compiler.cpu.formats.arithmetic import Arithmetic
+from tvm_ep.compiler.cpu.formats.format import Format, Integers, Plain
+from tvm_ep.compiler.cpu.formats.int16_blocks import Int16Blocks
 from tvm_ep.compiler.cpu.matmul.matmul import current_target
 from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.dtypes import DTYPES
@@ -98,14 +99,12 @@ def possible_outputs(w: Tensor, windows: Sequence[Window]) -> list[int]:
     return [1, *(outputs for outputs in (2, 4) if _transforms(w, windows, outputs))]
 
 
-def _arithmetic(
-    w: Tensor, groups: int, transforms: Sequence[Transform], knobs: Knobs
-) -> Arithmetic:
+def _format(w: Tensor, groups: int, transforms: Sequence[Transform], knobs: Knobs) -> Format:
     """Transforms magnify rounding, so they take integers in short blocks, and never bfloat16."""
     target, (filters, channels) = current_target(), _group_size(w, groups)
-    found = {"float32": Arithmetic.plain("float32")}
+    found: dict[str, Format] = {"float32": Plain.of("float32")}
     if "int16" in precision.candidates(target, w, channels):
-        found["int16"] = precision.in_halves(target, channels, _LONGEST_BLOCK)
+        found["int16"] = Int16Blocks.of(target, channels, _LONGEST_BLOCK)
     return precision.choose(target, found, channels, filters, knobs)
 
 
@@ -196,8 +195,8 @@ def convolve(
     }
     if w.dtype == "int8":
         halves = DTYPES["int16"].values
-        way = Arithmetic(dots.for_integers(current_target(), halves, halves), "int16")
-        current().add(Winograd(**fields, arithmetic=way, fallback=None))
+        exact = Integers(dots.for_integers(current_target(), halves, halves), "int16")
+        current().add(Winograd(**fields, format=exact, fallback=None))
         sums = reshape(summed(cast(w, "int32"), range(1, w.rank)), (w.shape[0], *[1] * len(kernel)))
         return arithmetic("add", y, precomputed(Expr.__mul__, sums, filled(MIDDLE_BYTE, "int32")))
 
@@ -205,8 +204,8 @@ def convolve(
     bounds, ceiling = bounds_of(direct, transforms)
     of_check, of_taps = (Row(_by_group(each, groups)[group, 0, 0]) for each in (bounds, direct))
     fallback = Fallback(of_check, of_taps, ceiling)
-    way = _arithmetic(w, groups, transforms, Knobs(label))
-    current().add(Winograd(**fields, arithmetic=way, fallback=fallback))
+    format = _format(w, groups, transforms, Knobs(label))
+    current().add(Winograd(**fields, format=format, fallback=fallback))
     return y
 
 

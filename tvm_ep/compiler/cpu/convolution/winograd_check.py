@@ -17,7 +17,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.cpu.convolution.toom_cook import Transform, along_axes
-from tvm_ep.compiler.cpu.matmul.microkernel import Span, Tile, point_at_rows
+from tvm_ep.compiler.cpu.matmul.microkernel import Span, Tile
+from tvm_ep.compiler.cpu.matmul.operands import point_at_rows
 from tvm_ep.compiler.ir.expr import Expr, Pointer, const, larger, smaller, where
 from tvm_ep.compiler.ir.graph import Tensor
 from tvm_ep.compiler.ir.sizes import Size, ceildiv, minimum, round_up

@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING
 from tvm_ep.compiler.backend import Knobs
 from tvm_ep.compiler.cpu.convolution.toom_cook import Transform, along_axes, undo_scales
 from tvm_ep.compiler.cpu.convolution.winograd_check import Check, tiles_of_a_check
-from tvm_ep.compiler.cpu.formats.arithmetic import Arithmetic
-from tvm_ep.compiler.cpu.formats.balancing import balanced
-from tvm_ep.compiler.cpu.formats.packing import as_lines
-from tvm_ep.compiler.cpu.formats.rounding import round_row
+from tvm_ep.compiler.cpu.epilogue import finish
+from tvm_ep.compiler.cpu.formats.format import Format, Plain
 from tvm_ep.compiler.cpu.kernel import TiledKernel
+from tvm_ep.compiler.cpu.matmul.blocking import Block, panel_columns, shared_blocks
 from tvm_ep.compiler.cpu.matmul.microkernel import Span, Tile
-from tvm_ep.compiler.cpu.matmul.pieces import Block, finish, panel_columns, shared_blocks, start_of
+from tvm_ep.compiler.cpu.matmul.operands import start_of
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.expr import FALSE, TRUE, Expr, Pointer, address_of, below, lift
@@ -39,7 +38,7 @@ if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
 _TILE_BLOCK = 24
-_FLOAT32 = Arithmetic.plain("float32")
+_FLOAT32 = Plain.of("float32")
 
 MIDDLE_BYTE = 128
 
@@ -70,7 +69,7 @@ class Winograd(TiledKernel):
     weights: Row  # [group, point and channel, filter], transformed; then its panels
     padding: Expr
     label: str
-    arithmetic: Arithmetic
+    format: Format
     fallback: Fallback | None
     register_tile: Tile | None = None
     tile_block: int = 0
@@ -98,23 +97,24 @@ class Winograd(TiledKernel):
         return self.label
 
     def scheduled(self, target: Target, knobs: Knobs) -> Winograd:
-        tile = Tile.choose(target, self.arithmetic, self.filter.extent, knobs.get("vectors"))
-        matrices, factors = self.weights.element.args[0], None
-        if self.arithmetic.row_values == "int16":
-            stack = self.group.extent, self.point.extent
-            matrices, by_point = balanced(matrices, stack, self.channel.extent, ())
-            factors = Row(by_point[self.group, self.point, 0])
-        lines = as_lines(matrices, self.arithmetic, self.point.extent)
-        fallback, plain = self.fallback, Tile.tallest(target, _FLOAT32, tile.vectors, tile.lanes)
+        tile = Tile.choose(target, self.format, self.filter.extent, knobs.get("vectors"))
+        stack = self.group.extent, self.point.extent
+        matrices, by_point = self.format.balanced(
+            self.weights.element.args[0], stack, self.channel.extent
+        )
+        factors = Row(by_point[self.group, self.point, 0]) if by_point else None
+        fallback = self.fallback
         if fallback:
             bounds, direct = (
-                Row(plain.pack(row.element.args[0])[self.group, 0, 0, 0])
+                Row(_FLOAT32.pack(row.element.args[0], tile.width)[self.group, 0, 0, 0])
                 for row in (fallback.bounds, fallback.weights)
             )
             fallback = Fallback(bounds, direct, fallback.ceiling)
         return dataclasses.replace(
             self,
-            weights=Row(tile.pack(lines)[self.group, 0, 0, 0]),
+            weights=Row(
+                self.format.pack(matrices, tile.width, self.point.extent)[self.group, 0, 0, 0]
+            ),
             fallback=fallback,
             factors=factors,
             register_tile=tile,
@@ -141,8 +141,8 @@ class _BlockWriter:
         self.points = math.prod(each.size for each in transforms)
         self.corners = math.prod(each.outputs for each in transforms)
         self.together = tiles_of_a_check(transforms) if kernel.fallback else 1
-        self.steps = kernel.arithmetic.steps(kernel.channel.extent)
-        words = self.steps * kernel.arithmetic.row_step_bytes // 4
+        self.chunks = kernel.format.chunks(kernel.channel.extent)
+        words = self.chunks * kernel.format.row_chunk_bytes // 4
         self.pitch = round_up(words, 2 * code.lanes) + code.lanes  # so that rows share no cache set
         self.plane = block * self.pitch + code.lanes
         self.start = start_of(code, kernel.pixel, kernel.inside_input, kernel.padding)
@@ -217,16 +217,14 @@ class _BlockWriter:
 
     def _transform(self, run: Block, i: Size) -> None:
         """Leaves a tile's transformed inputs, as a row in each point's plane."""
-        code, kernel, way = self.code, self.kernel, self.kernel.arithmetic
+        code, kernel, format = self.code, self.kernel, self.kernel.format
         channels, dtype = kernel.channel.extent, kernel.pixel.element.dtype
         rows = self.inputs + i * self.pitch
         transformed, width = rows, code.lanes
         pitch: Size = self.plane
         if dtype == "uint8":
             transformed, pitch, width = Pointer(rows.address, "int16"), 2 * pitch, 2 * width
-        elif way.row_values:
-            pitch = round_up(channels, code.lanes)
-            transformed = code.scratch("float32", self.points * pitch)
+        transformed, pitch = format.float_memory(code, transformed, pitch, channels, self.points)
         for channel in code.vectors(channels, width):
             starts = (code.integer(self.pixels[i * self.points + p]) for p in range(self.points))
             values = [Pointer(start, dtype)[channel] for start in starts]
@@ -235,12 +233,10 @@ class _BlockWriter:
             values = along_axes(code, kernel.transforms, Transform.of_inputs, values)
             for number, value in enumerate(values):
                 code.store(transformed[number * pitch + channel], value)
-        if way.row_values:
-            assert isinstance(channels, int)
-            with code.loop(self.points) as point:
-                source, row = transformed + point * pitch, rows + point * self.plane
-                factors = substitute(kernel.factors, {kernel.group: run.batch, kernel.point: point})
-                round_row(code, way, source.address, channels, row.address, factors)
+        with code.loop(self.points) as point:
+            source, row = transformed + point * pitch, rows + point * self.plane
+            factors = substitute(kernel.factors, {kernel.group: run.batch, kernel.point: point})
+            format.round_row(code, source.address, channels, row.address, factors)
 
     def _multiply(self, run: Block, panel: Size, is_good: Callable[[Size], Expr]) -> Size:
         """Leaves the products of the good tiles, one after another. Returns their number."""
@@ -250,7 +246,7 @@ class _BlockWriter:
             row = self.inputs + i * self.pitch
             code.store(self.table[code.integer(count)], lift(row.address))
             code.assign(count, count + 1)
-        good, size = code.integer(count), self.steps * tile.step_bytes
+        good, size = code.integer(count), self.chunks * tile.chunk_bytes
         weights, end = self._panel(self.kernel.weights, run, panel, points * size)
         with code.when(below(0, good)), code.loop(points) as point:
             own = Span(weights + point * size, size)
@@ -260,7 +256,7 @@ class _BlockWriter:
                 code,
                 self.table,
                 good,
-                self.steps,
+                self.chunks,
                 own.address,
                 self.products + point * tile.width,
                 sums_stride=points * tile.width,

@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Knobs
-from tvm_ep.compiler.cpu.formats.arithmetic import Arithmetic
-from tvm_ep.compiler.cpu.formats.packing import as_lines
+from tvm_ep.compiler.cpu.epilogue import finish
+from tvm_ep.compiler.cpu.formats.format import Format, Plain, RowTable
 from tvm_ep.compiler.cpu.kernel import TiledKernel
-from tvm_ep.compiler.cpu.matmul.byte_rows import ByteRows, TopBits
-from tvm_ep.compiler.cpu.matmul.microkernel import PanelToFloats, PanelToHalves, Span, Tile
-from tvm_ep.compiler.cpu.matmul.pieces import Block, finish, panel_columns, shared_blocks, start_of
+from tvm_ep.compiler.cpu.matmul.blocking import Block, panel_columns, shared_blocks
+from tvm_ep.compiler.cpu.matmul.microkernel import Span, Tile
+from tvm_ep.compiler.cpu.matmul.operands import Rows, start_of
+from tvm_ep.compiler.cpu.matmul.prepacked import Prepacked, Upcoming
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.axes import reads
-from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.dtypes import DTYPES
 from tvm_ep.compiler.ir.expr import (
     FALSE,
     TRUE,
     Expr,
+    Load,
     Pointer,
+    Read,
     accumulator,
     address_of,
     below,
@@ -33,10 +34,10 @@ from tvm_ep.compiler.ir.expr import (
     where,
 )
 from tvm_ep.compiler.ir.products import Product
+from tvm_ep.compiler.ir.quantised import Quantised
 from tvm_ep.compiler.ir.sizes import (
     Size,
     bounds,
-    ceildiv,
     maximum,
     minimum,
     product,
@@ -53,21 +54,9 @@ _SHORT_ROW_BLOCK = 48
 _THIN, _WIDE = 64, 256  # the depth and the columns of an outer product
 _FEWEST_COLUMNS = 8  # for an epilogue, whose vectors run along them
 _COST_OF_A_WEIGHT = 8  # of fetching it, in multiply-adds
-_FEW_ROWS = 4
 _SHALLOW = 256
-_FLOAT32 = Arithmetic.plain("float32")
+_FLOAT32 = Plain.of("float32")
 _ZERO = const(0, "int32")
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """A block of rows that is ready to be multiplied."""
-
-    table: Pointer
-    count: Size
-    weights: Size  # the address of their matrix
-    takes_shortcut: Expr
-    top_bits: TopBits | None
 
 
 @dataclass(frozen=True)
@@ -77,34 +66,34 @@ class _NextBlock:
     exists: Expr
     spans: Sequence[Span]
 
-    def part(self, number: Size, count: Size) -> _NextBlock:
-        return _NextBlock(self.exists, [span.part(number, count) for span in self.spans])
+    def during(self, code: CodeWriter, panel: Size, panels: Size) -> Upcoming:
+        """What to fetch during one of this block's panels. In the last block it is weights."""
 
-    def or_else(self, code: CodeWriter, other: Span) -> Sequence[Span]:
-        if not self.spans:
-            return other.halves()
-        parts = (other.part(number, len(self.spans)) for number in range(len(self.spans)))
-        return [
-            Span(
-                *(code.integer(where(self.exists, lift(a), b)) for a, b in zip(*pair, strict=True))
-            )
-            for pair in zip(self.spans, parts, strict=True)
-        ]
+        def upcoming(number: Size, count: Size, weights: Span) -> Sequence[Span]:
+            if not self.spans:
+                return weights.halves()
+            chosen = []
+            for i, span in enumerate(self.spans):
+                own = span.part(panel, panels).part(number, count)
+                pairs = zip(own, weights.part(i, len(self.spans)), strict=True)
+                chosen.append(
+                    Span(*(code.integer(where(self.exists, lift(a), b)) for a, b in pairs))
+                )
+            return chosen
+
+        return upcoming
 
 
 @dataclass(frozen=True)
 class Gemm(Product, TiledKernel):
     label: str = ""  # its workload
-    arithmetic: Arithmetic = _FLOAT32
+    format: Format = _FLOAT32
     padding: Expr = _ZERO  # each element of a row that is not inside the input
-    levels: Row | None = None  # the table of an arithmetic that has one
-    # A faster instruction for bytes, which is not always exact: see `byte_rows`.
-    shortcut: Arithmetic | None = None
-    has_small_weights: Expr = FALSE
+    levels: Quantised | None = None  # the weights that `right` stands for, until they are packed
     has_weights: bool = False
     tile: Tile | None = None
     row_block: int = 0
-    depth_block: int = 0  # in steps
+    operand: Prepacked | None = None
 
     @property
     def takes_epilogue(self) -> bool:
@@ -116,7 +105,7 @@ class Gemm(Product, TiledKernel):
 
     @property
     def _is_outer_product(self) -> bool:
-        """Such as a weight's gradient, which is mostly a pass over its result."""
+        """Whether it is mostly a pass over its result, as a weight's gradient is."""
         depth, columns = typical(self.depth.extent * self.tap.extent), typical(self.column.extent)
         return depth <= _THIN and columns >= _WIDE
 
@@ -129,26 +118,28 @@ class Gemm(Product, TiledKernel):
         return self.label
 
     def scheduled(self, target: Target, knobs: Knobs) -> Gemm:
-        matrices, *index = self.right.element.args
-        way = self.arithmetic
-        tile = Tile.choose(target, way, self.column.extent, knobs.get("vectors"))
-        lines = way.block if _widens_panels(way) else way.step_lines
+        matrices, index = self.right.tensor, Load.of(self.right.element).index
+        tile = Tile.choose(target, self.format, self.column.extent, knobs.get("vectors"))
         # This part of a panel, and the next that is being prefetched, stay in the cache.
         cached_lines = knobs.get("depth_block") or target.cache_bytes // 8 // tile.line_bytes
+        operand = Prepacked.of(
+            tile, self.levels or matrices, index[:-2], cached_lines, self.tap.extent
+        )
         row_block = _SHORT_ROW_BLOCK if self._is_outer_product else _ROW_BLOCK
         return dataclasses.replace(
             self,
-            right=Row(tile.pack(as_lines(matrices, way, self.tap.extent))[(*index[:-2], 0, 0, 0)]),
+            right=operand.first,
+            levels=None,
             has_weights=matrices.recipe is not None,
             tile=tile,
             row_block=knobs.get("row_block") or row_block,
-            depth_block=max(cached_lines // lines, 1),
+            operand=operand,
         )
 
     def emit(self, code: CodeWriter) -> None:
-        tile, block, columns = self.tile, self.row_block, self.column.extent
-        assert tile is not None
-        table = code.scratch("int64", self.tap.extent * block)
+        assert self.operand is not None
+        tile, block, columns = self.operand.tile, self.row_block, self.column.extent
+        pointers = code.scratch("int64", self.tap.extent * block)
         sums = code.scratch(tile.dtype, block * tile.width)
         start = start_of(code, self.left, self.inside_input, self.padding)
         extents = self.batch.extent, self.row.extent, block, columns
@@ -159,15 +150,17 @@ class Gemm(Product, TiledKernel):
         with code.flushing_denormals(self.has_weights and tile.dtype != "int32"), blocks as run:
             with code.loop(run.rows) as i, code.loop(self.tap.extent) as tap:
                 at = {self.batch: run.batch, self.row: run.first + i, self.tap: tap}
-                code.store(table[tap * block + i], substitute(start, at))
-            weights = substitute(address_of(self.right.element), {self.batch: run.batch})
-            rows = _Rows(table, run.rows, weights, *self._prepare_bytes(code, table, run.rows))
-            upcoming = self._next_block(code, run)
+                code.store(pointers[tap * block + i], substitute(start, at))
+            operand = substitute(self.operand, {self.batch: run.batch})
+            table = RowTable(pointers, run.rows, self.depth.extent, self.tap.extent, block)
+            rows = operand.examine(code, Rows(table, sums, tile.width))
+            next_block = self._next_block(code, run)
             with code.loop(run.panels, run.first_panel) as panel:
-                share = upcoming.part(panel - run.first_panel, run.panels)
+                upcoming = next_block.during(code, panel - run.first_panel, run.panels)
                 first, count = panel_columns(tile, columns, panel)
                 is_stored, place, pitch = self._place_of_sums(code, run, first, count, sums)
-                self._multiply_panel(code, rows, panel, place, pitch, share)
+                own = dataclasses.replace(rows, sums=place, pitch=pitch)
+                operand.multiply(code, own, (panel * tile.width, tile.width), upcoming)
                 with code.when(~is_stored), code.loop(run.rows) as i:
                     at = {self.batch: run.batch, self.row: run.first + i}
                     with code.when(substitute(self.is_stored, at)):
@@ -175,31 +168,11 @@ class Gemm(Product, TiledKernel):
                             result = sums[i * tile.width + j]
                             finish(code, self, at | {self.column: first + j}, result)
 
-    def _multiply_panel(
-        self,
-        code: CodeWriter,
-        rows: _Rows,
-        panel: Size,
-        sums: Pointer,
-        pitch: Size,
-        upcoming: _NextBlock,
-    ) -> None:
-        assert self.tile is not None
-        operands = rows.table, rows.count, rows.weights, panel, sums, pitch, upcoming
-        with code.when(~rows.takes_shortcut):
-            self._multiply(code, self.tile, *operands)
-        if self.shortcut and rows.top_bits:
-            quick = Tile.tallest(code.target, self.shortcut, self.tile.vectors, self.tile.lanes)
-            size = self.tap.extent * (self.depth.extent // 4) * quick.line_bytes
-            with code.otherwise():
-                self._multiply(code, quick, *operands)
-                rows.top_bits.multiply(quick, rows.weights + panel * size, sums, pitch)
-
     @property
     def _pitch_of_plain_result(self) -> Size | None:
-        """If the sums can go straight there. A copy would be much of a shallow product's time."""
+        """The stride of the result's rows, if the sums can go straight there, to save a copy."""
         assert self.tile is not None
-        offset, is_plain = self.store.args[1], self.value is accumulator(self.tile.dtype)
+        offset, is_plain = Read.of(self.store).offset, self.value is accumulator(self.tile.dtype)
         is_shallow = bounds(self.tap.extent * self.depth.extent)[1] <= _SHALLOW
         is_dense = stride(offset, self.column) == 1 and self.is_stored is TRUE
         return stride(offset, self.row) if is_plain and is_shallow and is_dense else None
@@ -218,34 +191,17 @@ class Gemm(Product, TiledKernel):
         pitch = code.integer(where(is_whole, lift(pitch), width))
         return is_whole, Pointer(address, scratch.dtype), pitch
 
-    def _prepare_bytes(
-        self, code: CodeWriter, table: Pointer, rows: Size
-    ) -> tuple[Expr, TopBits | None]:
-        """Whether this block of rows can take the shortcut, and what that will have left out."""
-        if (self.left.element.dtype, self.arithmetic.dot.left) != ("uint8", "int16"):
-            return FALSE, None
-        block = ByteRows(code, table, self.row_block, rows, self.tap.extent, self.depth.extent // 4)
-        if self.shortcut is None:
-            block.widen()
-            return FALSE, None
-        is_short, top_bits = code.variable(self.has_small_weights), block.declare_top_bits()
-        with code.when(~is_short):
-            code.assign(is_short, block.has_few_top_bits())
-            with code.when(is_short):
-                block.take_top_bits(top_bits)
-            with code.otherwise():
-                block.widen()
-        return is_short, top_bits
-
     def _next_block(self, code: CodeWriter, run: Block) -> _NextBlock:
         """Small weights stay in the cache. Then it is the rows that are worth prefetching."""
         weights = self.column.extent * self.tap.extent * self.depth.extent
-        size = bounds(weights)[1] * DTYPES[self.arithmetic.stored].bits / 8
+        size = bounds(weights)[1] * DTYPES[self.format.stored].bits / 8
         is_cached = self.has_weights and size <= code.target.cache_bytes // 2
         if not (is_cached or self._is_outer_product):
             return _NextBlock(FALSE, ())
         others = (
-            r for r in reads(self.value) if {self.row, self.column} <= r.axes and not reads(r.args)
+            r
+            for r in reads(self.value)
+            if {self.row, self.column} <= r.axes and not reads((r.pointer, r.offset))
         )
         corner = {
             self.batch: run.batch,
@@ -261,96 +217,3 @@ class Gemm(Product, TiledKernel):
             )
             spans.append(Span(start, code.index(maximum(end - start, 0))))
         return _NextBlock(below(run.first + run.rows, self.row.extent), spans)
-
-    def _multiply(
-        self,
-        code: CodeWriter,
-        tile: Tile,
-        table: Pointer,
-        rows: Size,
-        weights: Size,
-        panel: Size,
-        sums: Pointer,
-        sums_stride: Size,
-        upcoming: _NextBlock,
-    ) -> None:
-        """Takes a panel in parts: several short taps at once, or a long one in pieces."""
-        taps, steps = self.tap.extent, tile.arithmetic.steps(self.depth.extent)
-        is_reused = minimum(rows - 1, 1)  # a single row reads a panel once, and best in one go
-        pieces = maximum(ceildiv(steps, self.depth_block), 1)
-        pieces = pieces if pieces == 1 else code.index(maximum(pieces * is_reused, 1))
-        piece = code.index(ceildiv(steps, pieces))
-        bundle = max(self.depth_block // steps, 1) if isinstance(steps, int) and steps else 1
-        groups = maximum(ceildiv(taps, bundle), 1)
-        end = substitute(address_of(self.right.element), {self.batch: self.batch.extent - 1})
-        end += ceildiv(self.column.extent, tile.width) * taps * steps * tile.step_bytes
-        with code.loop(groups) as group, code.loop(pieces) as part:
-            tap, done = group * bundle, part * piece
-            start = weights + ((panel * taps + tap) * steps + done) * tile.step_bytes
-            size = minimum(bundle, taps) * piece * tile.step_bytes
-            share = upcoming.part(group * pieces + part, groups * pieces)
-            multiply = functools.partial(
-                Tile.multiply,
-                code=code,
-                table=table + tap * self.row_block,
-                rows=rows,
-                sums=sums,
-                sums_stride=sums_stride,
-                taps=minimum(bundle, taps - tap),
-                table_stride=self.row_block,
-                skip_bytes=done * tile.arithmetic.row_step_bytes,
-                accumulate=group + part,
-                prefetched=share.or_else(code, Span(start, size).following(end)),
-            )
-            count = minimum(piece, steps - done)
-            if _widens_panels(tile.arithmetic):
-                self._multiply_codes(code, tile, multiply, rows, count, start)
-            elif tile.arithmetic.parts > 1 and not tile.arithmetic.block:
-                lines = minimum(bundle, taps - tap) * count
-                self._multiply_bytes(code, tile, multiply, rows, count, lines, start)
-            else:
-                multiply(tile, steps=count, panel=start)
-
-    def _multiply_codes(
-        self,
-        code: CodeWriter,
-        tile: Tile,
-        multiply: Callable[..., None],
-        rows: Size,
-        steps: Size,
-        panel: Size,
-    ) -> None:
-        """For a few rows, codes become floats in registers. For many, once, in the cache."""
-        block, levels = tile.arithmetic.block, address_of(self.levels.element) if self.levels else 0
-        floats = code.scratch("float32", self.depth_block * block * tile.width)
-        short = dataclasses.replace(tile, height=min(tile.height, _FEW_ROWS))
-        with code.when(below(rows, 2 * _FEW_ROWS + 1)):
-            multiply(short, steps=steps, panel=panel, levels=levels)
-        with code.otherwise():
-            code.call(PanelToFloats(tile), panel, steps, floats.address, levels)
-            plain = Tile.tallest(code.target, _FLOAT32, tile.vectors, tile.lanes)
-            multiply(plain, steps=steps * block, panel=floats.address)
-
-    def _multiply_bytes(
-        self,
-        code: CodeWriter,
-        tile: Tile,
-        multiply: Callable[..., None],
-        rows: Size,
-        steps: Size,
-        lines: Size,
-        panel: Size,
-    ) -> None:
-        """Likewise, bytes become 16-bit integers. Doing so in registers takes two from the sums."""
-        halves = code.scratch("int32", 2 * self.depth_block * tile.width)
-        short = dataclasses.replace(tile, height=min(tile.height, _FEW_ROWS))
-        with code.when(below(rows, 2 * _FEW_ROWS + 1)):
-            multiply(short, steps=steps, panel=panel)
-        with code.otherwise():
-            code.call(PanelToHalves(tile), panel, lines, halves.address)
-            wide = dataclasses.replace(tile, arithmetic=Arithmetic(tile.arithmetic.dot, "int16"))
-            multiply(wide, steps=2 * steps, panel=halves.address)
-
-
-def _widens_panels(arithmetic: Arithmetic) -> bool:
-    return arithmetic.block > 0 and not arithmetic.has_scaled_rows

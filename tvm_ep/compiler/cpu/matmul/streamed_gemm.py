@@ -12,13 +12,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Knobs
+from tvm_ep.compiler.cpu.epilogue import finish
+from tvm_ep.compiler.cpu.formats.format import RowTable
+from tvm_ep.compiler.cpu.matmul.blocking import Block, shared_blocks
 from tvm_ep.compiler.cpu.matmul.gemm import Gemm
+from tvm_ep.compiler.cpu.matmul.in_place import InPlace
 from tvm_ep.compiler.cpu.matmul.microkernel import Span, Tile
-from tvm_ep.compiler.cpu.matmul.panels import Matrix, Panels, Rows
-from tvm_ep.compiler.cpu.matmul.pieces import Block, finish, shared_blocks
-from tvm_ep.compiler.cpu.matmul.unpacked import multiply_unpacked
+from tvm_ep.compiler.cpu.matmul.operands import Rows
+from tvm_ep.compiler.cpu.matmul.panels import Matrix, Panels
 from tvm_ep.compiler.cpu.target import Target
-from tvm_ep.compiler.ir.expr import TRUE, Pointer, address_of, below, lift, where
+from tvm_ep.compiler.ir.expr import TRUE, Pointer, Read, address_of, below, lift, where
 from tvm_ep.compiler.ir.graph import Tensor
 from tvm_ep.compiler.ir.sizes import Size, bounds, ceildiv, maximum, minimum, typical
 from tvm_ep.compiler.ir.term import parts, substitute
@@ -28,7 +31,7 @@ if TYPE_CHECKING:
 
 _LARGE = 1 << 12  # elements of a matrix
 _ROW_BLOCK = 288
-_UNPACKED_ROWS = 3, 12  # or fewer read the matrix where it lies: as it is, and transposed
+_ROWS_IN_PLACE = 3, 12  # or fewer read the matrix where it lies: as it is, and transposed
 _GROUP = 4  # of such rows, whose sums are in registers together
 _FEW_ROWS = 128  # with which the speed of memory matters more than that of the tile
 _SHALLOW, _DEEP = 64, 256  # the depth of a part, for few rows and for many
@@ -38,7 +41,7 @@ _SPANS = 4  # lines of the matrix that are fetched during the product by each pa
 
 def streamed_if_better(gemm: Gemm, inputs: set[Tensor]) -> Gemm:
     """`inputs` are the graph's, and their views. Many rows pay for a copy that is made once."""
-    matrices = gemm.right.element.args[0]
+    matrices = gemm.right.tensor
     is_plain = gemm.tap.extent == 1 and gemm.inside_input & gemm.is_stored is TRUE
     is_large = typical(gemm.depth.extent * gemm.column.extent) >= _LARGE
     is_input = matrices in inputs and matrices.dtype == "float32"
@@ -51,33 +54,33 @@ class StreamedGemm(Gemm):
     """Its `right` stays an element of the matrices, in whatever order they lie."""
 
     def scheduled(self, target: Target, knobs: Knobs) -> StreamedGemm:
-        tile = Tile.choose(target, self.arithmetic, self.column.extent, knobs.get("vectors"))
+        tile = Tile.choose(target, self.format, self.column.extent, knobs.get("vectors"))
         return dataclasses.replace(self, tile=tile, row_block=knobs.get("row_block") or _ROW_BLOCK)
 
     def _part_shape(self, code: CodeWriter, tile: Tile, matrix: Matrix) -> tuple[Size, Size]:
-        """Its depth and its panels. It is long in the direction in which memory is dense."""
+        """The depth and the panels of a part, which is long where memory is dense."""
         depth, rows = maximum(self.depth.extent, 1), self.row.extent
         lines = code.target.cache_bytes // 4 // tile.line_bytes  # for a part, and for its sums
         if matrix.is_transposed:
             return minimum(depth, lines), 1
         is_tall = minimum(maximum(rows - _FEW_ROWS, 0), 1)
         most = _SHALLOW + (_DEEP - _SHALLOW) * is_tall
-        steps = depth if bounds(depth)[1] <= 2 * _SHALLOW else minimum(depth, most)
-        panels = lines // maximum(minimum(rows, self.row_block), steps)
-        return steps, maximum(minimum(panels, ceildiv(self.column.extent, tile.width)), 1)
+        part_depth = depth if bounds(depth)[1] <= 2 * _SHALLOW else minimum(depth, most)
+        panels = lines // maximum(minimum(rows, self.row_block), part_depth)
+        return part_depth, maximum(minimum(panels, ceildiv(self.column.extent, tile.width)), 1)
 
     def emit(self, code: CodeWriter) -> None:
         tile, depth, columns = self.tile, self.depth.extent, self.column.extent
         assert tile is not None
         whole = Matrix(self.right.element, self.depth, self.column)
-        steps, most_panels = self._part_shape(code, tile, whole)
+        part_depth, most_panels = self._part_shape(code, tile, whole)
         width = most_panels * tile.width
-        panels, pitch = Panels.declare(code, tile, steps, width), width + code.lanes
+        panels, pitch = Panels.declare(code, tile, part_depth, width), width + code.lanes
         table = code.scratch("int64", self.row_block)
         sums = code.scratch(tile.dtype, minimum(self.row.extent, self.row_block) * pitch)
         extents = self.batch.extent, self.row.extent, self.row_block, columns
-        is_packed = below(_UNPACKED_ROWS[whole.is_transposed], self.row.extent)
-        is_one_block = steps == depth and not whole.is_transposed
+        is_packed = below(_ROWS_IN_PLACE[whole.is_transposed], self.row.extent)
+        is_one_block = part_depth == depth and not whole.is_transposed
         result_pitch = self._pitch_of_plain_result if is_one_block else None
         with (
             shared_blocks(code, tile, *extents) as run,
@@ -89,26 +92,28 @@ class StreamedGemm(Gemm):
             count = code.index(minimum(end - first, width))
             matrix = dataclasses.replace(whole, element=substitute(whole.element, here))
             matrix = matrix.part(self.column, first, count)
-            rows, blocks = Rows(table, run.rows, sums, pitch), maximum(ceildiv(depth, steps), 1)
+            blocks = maximum(ceildiv(depth, part_depth), 1)
             stored: Size = 0  # columns whose sums go straight into the result
             if result_pitch is not None:
                 stored = code.integer(where(is_packed, lift(count // tile.width * tile.width), 0))
             if is_packed is not TRUE:
                 with code.when(~is_packed):
+                    rows = Rows(RowTable(table, run.rows, depth), sums, pitch)
                     self._multiply_in_place(code, run, rows, matrix)
             with code.when(is_packed), code.loop(blocks) as block:
-                length = code.index(minimum(depth - block * steps, steps))
-                panels.pack(code, matrix.part(self.depth, block * steps, length))
-                self._point(code, table, run, block * steps)
-                place = matrix, columns - first - count, steps, block, blocks
+                length = code.index(minimum(depth - block * part_depth, part_depth))
+                panels.pack(code, matrix.part(self.depth, block * part_depth, length))
+                self._point(code, table, run, block * part_depth)
+                own = RowTable(table, run.rows, length)
+                place = matrix, columns - first - count, part_depth, block, blocks
                 upcoming = functools.partial(_next_part, code, *place)
                 if result_pitch is not None:
                     corner = here | {self.row: run.first, self.column: first}
                     result = Pointer(substitute(address_of(self.store), corner), tile.dtype)
-                    _multiply_by_bands(
-                        code, panels, Rows(table, run.rows, result, result_pitch), stored
-                    )
-                panels.multiply(code, rows, (0, length), (stored, count - stored), block, upcoming)
+                    _multiply_by_bands(code, panels, Rows(own, result, result_pitch), stored)
+                panels.multiply(
+                    code, Rows(own, sums, pitch), (stored, count - stored), block, upcoming
+                )
             with code.loop(run.rows) as i:
                 for j in code.vectors(count - stored, code.width_for(self.value, count)):
                     at = here | {self.row: run.first + i, self.column: first + stored + j}
@@ -117,15 +122,14 @@ class StreamedGemm(Gemm):
     def _multiply_in_place(self, code: CodeWriter, run: Block, rows: Rows, matrix: Matrix) -> None:
         """A long sum is taken in sections, or it would drift."""
         depth, size = self.depth.extent, rows.count * rows.pitch
-        earlier = code.scratch("float32", max(_UNPACKED_ROWS) * rows.pitch)
+        earlier = code.scratch("float32", max(_ROWS_IN_PLACE) * rows.pitch)
         with code.loop(maximum(ceildiv(depth, _SECTION), 1)) as section:
             first, is_later = section * _SECTION, below(0, section)
             with code.when(is_later):
                 code.copy(earlier[0], rows.sums[0], size)
-            self._point(code, rows.table, run, first)
-            _multiply_few(
-                code, rows, matrix.part(self.depth, first, minimum(depth - first, _SECTION))
-            )
+            self._point(code, rows.table.pointers, run, first)
+            table = dataclasses.replace(rows.table, depth=minimum(depth - first, _SECTION))
+            _multiply_few(code, Rows(table, rows.sums, rows.pitch, first), matrix)
             with code.when(is_later):
                 for i in code.vectors(size):
                     code.store(rows.sums[i], rows.sums[i] + earlier[i])
@@ -140,38 +144,35 @@ def _multiply_by_bands(code: CodeWriter, panels: Panels, rows: Rows, columns: Si
     """A few rows of the result at a time, so that the hardware can follow their stores."""
     height = panels.tile.height
     with code.loop(ceildiv(rows.count, height)) as band:
-        top = band * height
-        count = minimum(rows.count - top, height)
-        own = Rows(rows.table + top, count, rows.sums + top * rows.pitch, rows.pitch)
-        panels.multiply(code, own, (0, panels.steps), (0, columns))
+        own = rows.part(band * height, minimum(rows.count - band * height, height))
+        panels.multiply(code, own, (0, columns))
 
 
 def _multiply_few(code: CodeWriter, rows: Rows, matrix: Matrix) -> None:
     grouped = rows.count // _GROUP * _GROUP if matrix.is_transposed else 0
+    columns = 0, matrix.column.extent
     if grouped != 0:
-        multiply_unpacked(code, dataclasses.replace(rows, count=grouped), matrix, _GROUP)
-    sums = rows.sums + grouped * rows.pitch
-    rest = Rows(rows.table + grouped, rows.count - grouped, sums, rows.pitch)
-    multiply_unpacked(code, rest, matrix, 1)
+        InPlace(matrix, _GROUP).multiply(code, rows.part(0, grouped), columns)
+    InPlace(matrix, 1).multiply(code, rows.part(grouped, rows.count - grouped), columns)
 
 
 def _next_part(
     code: CodeWriter,
     matrix: Matrix,
     later_columns: Size,
-    steps: Size,
+    part_depth: Size,
     block: Size,
     blocks: Size,
     panel: Size,
 ) -> list[Span]:
     """What to fetch during the product by one panel."""
     count = matrix.column.extent
-    if matrix.element.op != "read":
+    if not isinstance(matrix.element, Read):
         return []
     if matrix.is_transposed:
         first = minimum(count, later_columns)
         start, end = (code.index(address_of(matrix[0, j])) for j in (first, first + count))
         return list(Span(start, code.index(maximum(end - start, 0))).part(block, blocks).halves())
-    last = matrix.step.extent - 1
-    lines = ((block + 1) * steps + panel * _SPANS + i for i in range(_SPANS))
+    last = matrix.depth.extent - 1
+    lines = ((block + 1) * part_depth + panel * _SPANS + i for i in range(_SPANS))
     return [Span(address_of(matrix[minimum(line, last), 0]), count * 4) for line in lines]

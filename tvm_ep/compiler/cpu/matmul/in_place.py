@@ -3,54 +3,63 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tvm_ep.compiler.cpu.matmul.panels import Matrix, Rows
+from tvm_ep.compiler.cpu.matmul.operands import Operand, Range, Rows
+from tvm_ep.compiler.cpu.matmul.panels import Matrix
 from tvm_ep.compiler.ir.expr import Expr, Pointer, const, fma
 from tvm_ep.compiler.ir.sizes import Size, ceildiv, minimum, typical
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
-_RUN = 64  # steps whose part of a matrix stays in the first-level cache for all the rows
+_RUN = 64  # lines whose part of a matrix stays in the first-level cache for all the rows
 _RUN_OF_WIDE_ROWS = 8  # about as many streams as the hardware follows
-_NARROW = 256  # columns
+_THIN = 256  # columns
 _CHAINS = 4  # of multiply-adds, that hide each other's latency
 _AHEAD = 24  # keys or values between the one that is read and the one that is prefetched
 _QUAD = 4  # lanes among which a shuffle is cheap on every CPU
 
 
-def multiply_unpacked(code: CodeWriter, rows: Rows, matrix: Matrix, group: int) -> None:
-    """Reads the matrix from memory once. The rows go in whole groups of that size."""
-    if matrix.is_transposed:
-        _by_dot_products(code, rows, matrix, group)
-    else:
-        _by_scaled_rows(code, rows, matrix, group)
+@dataclass(frozen=True)
+class InPlace(Operand):
+    """It reads the matrix from memory once."""
+
+    matrix: Matrix
+    group: int  # The rows come in whole groups of this size, whose sums are in registers together.
+
+    def multiply(self, code: CodeWriter, rows: Rows, columns: Range) -> None:
+        matrix = self.matrix.part(self.matrix.depth, rows.start, rows.table.depth)
+        multiply = _by_dot_products if matrix.is_transposed else _by_scaled_rows
+        multiply(code, rows, matrix.part(matrix.column, *columns), self.group)
 
 
 def _group(code: CodeWriter, rows: Rows, first: Size, group: int) -> list[Pointer]:
-    return [Pointer(code.integer(rows.table[first + i]), rows.sums.dtype) for i in range(group)]
+    return [
+        Pointer(code.integer(rows.table.pointers[first + i]), rows.sums.dtype) for i in range(group)
+    ]
 
 
 def _by_scaled_rows(code: CodeWriter, rows: Rows, matrix: Matrix, group: int) -> None:
-    steps, columns, zero = matrix.step.extent, matrix.column.extent, const(0, rows.sums.dtype)
+    depth, columns, zero = matrix.depth.extent, matrix.column.extent, const(0, rows.sums.dtype)
     most_vectors = min((code.target.registers - 2) // (group + 1), 2 * _CHAINS)
     width = code.lanes << (most_vectors.bit_length() - 1)
     with code.loop(rows.count) as i:
         for j in code.vectors(columns):
             code.store(rows.sums[i * rows.pitch + j], zero)
-    is_wide = typical(columns) > _NARROW
+    is_wide = typical(columns) > _THIN
     length = _RUN_OF_WIDE_ROWS if is_wide else _RUN
-    with code.loop(ceildiv(steps, length)) as run, code.loop(rows.count // group) as number:
+    with code.loop(ceildiv(depth, length)) as run, code.loop(rows.count // group) as number:
         lefts = _group(code, rows, number * group, group)
         for j in code.vectors(columns, width):
             totals = code.variables([zero] * group, j)
-            with code.loop(minimum(steps - run * length, length), run * length) as step:
+            with code.loop(minimum(depth - run * length, length), run * length) as k:
                 if not is_wide:
-                    matrix.prefetch(code, minimum(step + _AHEAD, steps - 1), j)
-                right = code.variable(matrix[step, j].astype(zero.dtype))
+                    matrix.prefetch(code, minimum(k + _AHEAD, depth - 1), j)
+                right = code.variable(matrix[k, j].astype(zero.dtype))
                 for left, total in zip(lefts, totals, strict=True):
-                    code.assign(total, fma(left[step], right, total))
+                    code.assign(total, fma(left[k], right, total))
             for i, total in enumerate(totals):
                 place = rows.sums[(number * group + i) * rows.pitch + j]
                 code.store(place, place + total)
@@ -58,7 +67,7 @@ def _by_scaled_rows(code: CodeWriter, rows: Rows, matrix: Matrix, group: int) ->
 
 def _by_dot_products(code: CodeWriter, rows: Rows, matrix: Matrix, group: int) -> None:
     """A vector of columns at a time, so that the sums across lanes can be taken together."""
-    steps, columns, dtype = matrix.step.extent, matrix.column.extent, rows.sums.dtype
+    depth, columns, dtype = matrix.depth.extent, matrix.column.extent, rows.sums.dtype
     lanes = code.lanes
     lane = code.lane(lanes, lanes)
 
@@ -66,12 +75,12 @@ def _by_dot_products(code: CodeWriter, rows: Rows, matrix: Matrix, group: int) -
         """For each row, a vector in which each of `count` columns has its partial sums."""
         if count * group < 2 * _CHAINS or count == 1:
             totals = [code.variables([const(0, dtype)] * group, lane) for _ in range(count)]
-            for step in code.masked_vectors(steps, lane):
+            for k in code.masked_vectors(depth, lane):
                 for j, of_column in enumerate(totals):
-                    matrix.prefetch(code, step, minimum(first + j + _AHEAD, columns - 1))
-                    right = code.variable(matrix[step, first + j].astype(dtype))
+                    matrix.prefetch(code, k, minimum(first + j + _AHEAD, columns - 1))
+                    right = code.variable(matrix[k, first + j].astype(dtype))
                     for left, total in zip(lefts, of_column, strict=True):
-                        code.assign(total, fma(left[step], right, total))
+                        code.assign(total, fma(left[k], right, total))
             return [_folded(code, each, 1) for each in zip(*totals, strict=True)]
         half = count // 2
         halves = totals_of(lefts, first, half), totals_of(lefts, first + half, half)
@@ -85,8 +94,8 @@ def _by_dot_products(code: CodeWriter, rows: Rows, matrix: Matrix, group: int) -
     with code.loop(columns - whole * lanes, whole * lanes) as j, code.loop(rows.count) as row:
         (left,) = _group(code, rows, row, 1)
         total = code.variable(const(0, dtype), lane)
-        for step in code.masked_vectors(steps, lane):
-            code.assign(total, fma(left[step], matrix[step, j].astype(dtype), total))
+        for k in code.masked_vectors(depth, lane):
+            code.assign(total, fma(left[k], matrix[k, j].astype(dtype), total))
         code.store(rows.sums[row * rows.pitch + j], code.across("add", total))
 
 

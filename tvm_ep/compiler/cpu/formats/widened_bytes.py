@@ -8,29 +8,93 @@ are widened for the 16-bit instruction, which is slower.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tvm_ep.compiler.cpu.matmul.microkernel import Tile
-from tvm_ep.compiler.ir.expr import Expr, Pointer, const, lift, reduce
+from tvm_ep.compiler.cpu.formats import dots
+from tvm_ep.compiler.cpu.formats.dots import Dot
+from tvm_ep.compiler.cpu.formats.format import Cursor, Format, Integers, RowTable, Way
+from tvm_ep.compiler.cpu.target import Target
+from tvm_ep.compiler.ir.dtypes import DTYPES
+from tvm_ep.compiler.ir.expr import FALSE, Expr, Pointer, apply, const, lift, reduce
+from tvm_ep.compiler.ir.graph import Tensor
 from tvm_ep.compiler.ir.sizes import Size
+from tvm_ep.compiler.ir.tensors import made_at_load
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
+_SMALL_WEIGHTS = range(-64, 65)  # two products of which fit 16 bits
 _TOP_BITS = const(0x80808080, "uint32")
 _LOW_BYTES = 0x00FF00FF00FF00FF
 _RARE = 32  # with more than one word in this many, it is quicker to widen them all
 
 
+def for_bytes(target: Target, rows: str) -> Format:
+    """The format for exact products of rows of that type by int8."""
+    exact, quick = (
+        dots.for_integers(target, DTYPES[rows].values, weights)
+        for weights in (DTYPES["int8"].values, _SMALL_WEIGHTS)
+    )
+    if exact.right != "int16":
+        return Integers(exact, "int8")
+    is_quicker = quick.cost_on(target) < exact.cost_on(target)
+    return WidenedBytes(exact, "int8", Integers(quick, "int8") if is_quicker else None)
+
+
 @dataclass(frozen=True)
-class ByteRows:
+class WidenedBytes(Format):
+    """Rows of uint8 and a panel of int8, which both become 16-bit integers."""
+
+    shortcut: Integers | None  # the saturating instruction, for the operands that it is exact for
+
+    def summary(self, matrices: Tensor) -> Expr:
+        """Whether the weights are small."""
+        if not (self.shortcut and matrices.recipe):
+            return FALSE
+        return made_at_load("magnitude", (), "int32", matrices)[()] <= _SMALL_WEIGHTS[-1]
+
+    def ways(self, code: CodeWriter, rows: RowTable, summary: Expr) -> Sequence[Way]:
+        block = _ByteRows(code, rows.pointers, rows.room, rows.count, rows.taps, rows.depth // 4)
+        if self.shortcut is None:
+            block.widen()
+            return (Way(self),)
+        is_short, top_bits = code.variable(summary), block.declare_top_bits()
+        with code.when(~is_short):
+            code.assign(is_short, block.has_few_top_bits())
+            with code.when(is_short):
+                block.take_top_bits(top_bits)
+            with code.otherwise():
+                block.widen()
+        add_top_bits = functools.partial(top_bits.multiply, self.shortcut.dot)
+        return Way(self, ~is_short), Way(self.shortcut, is_short, add_top_bits)
+
+    def operand(self, at: Cursor, word: Expr, part: int, column: Size) -> Expr:
+        return apply("high_bytes", word if part else word << 8)
+
+    @property
+    def widened(self) -> Format:
+        return Integers(self.dot, "int16")
+
+    def widen(self, at: Cursor, chunks: Size, destination: Size) -> None:
+        code, width = at.code, at.width
+        with code.loop(chunks) as line:
+            for j in code.vectors(width, at.lanes):
+                word = code.variable(Pointer(at.panel, "int32")[line * width + j])
+                for part in range(self.parts):
+                    place = Pointer(destination, "int32")[(line * self.parts + part) * width + j]
+                    code.store(place, self.operand(at, word, part, j))
+
+
+@dataclass(frozen=True)
+class _ByteRows:
     """A block of rows: `table` has `block` pointers for each tap, to `words` words each."""
 
     code: CodeWriter
     table: Pointer
-    block: int
+    block: Size
     rows: Size
     taps: Size
     words: Size
@@ -64,12 +128,14 @@ class ByteRows:
             <= self.rows * self.taps * self.words // _RARE
         )
 
-    def declare_top_bits(self) -> TopBits:
+    def declare_top_bits(self) -> _TopBits:
         most = self.block * self.taps * self.words // _RARE
-        return TopBits(self.code, self.code.scratch("int64", 3 * most), self.code.variable(lift(0)))
+        return _TopBits(
+            self.code, self.code.scratch("int64", 3 * most), self.code.variable(lift(0))
+        )
 
-    def take_top_bits(self, taken: TopBits) -> None:
-        """Of rows that have few. The table then points at copies without them."""
+    def take_top_bits(self, taken: _TopBits) -> None:
+        """Takes the top bits out of rows that have few. The table then points at copies."""
         code = self.code
         copies = code.scratch("uint32", self.taps * self.block * self.words)
         with self._entries() as (tap, row, place, words):
@@ -84,8 +150,8 @@ class ByteRows:
 
 
 @dataclass(frozen=True)
-class TopBits:
-    """The words that have any: each one's row, the line of a panel that it meets, and its bits."""
+class _TopBits:
+    """The words that have top bits: each one's row, the line that it meets, and those bits."""
 
     code: CodeWriter
     records: Pointer
@@ -97,13 +163,13 @@ class TopBits:
             self.code.store(record[number], value)
         self.code.assign(self.count, self.count + 1)
 
-    def multiply(self, tile: Tile, panel: Size, sums: Pointer, stride: Size) -> None:
+    def multiply(self, dot: Dot, at: Cursor, sums: Pointer, stride: Size) -> None:
         """Adds their products. Two of 128 and any weight still fit 16 bits."""
         code = self.code
         with code.loop(code.integer(self.count)) as number:
             record = self.records + 3 * number
             row = sums + code.integer(record[0]) * stride
-            line = Pointer(panel + code.integer(record[1]) * tile.line_bytes, "int32")
+            line = Pointer(at.panel, "int32") + code.integer(record[1]) * at.width
             bits = code.variable(record[2].astype("int32"))
-            for j in code.vectors(tile.width, tile.lanes):
-                code.store(row[j], tile.arithmetic.dot.add(bits, line[j], row[j], tile.lanes))
+            for j in code.vectors(at.width, at.lanes):
+                code.store(row[j], dot.add(bits, line[j], row[j], at.lanes))
