@@ -39,16 +39,21 @@ class Builder:
         self._cache = Cache(options.cache_dir)
 
     def claims(
-        self, model: onnx.ModelProto, obstacles: Mapping[int, str], *, is_model: bool, greedy: bool
+        self,
+        model: onnx.ModelProto,
+        obstacles: Mapping[int, str],
+        *,
+        numbers: Sequence[int] = (),
+        greedy: bool,
     ) -> claims.Claims:
         exclude = self._options.exclude_ops
 
         def decide() -> claims.Claims:
             with _compiler_lock, forks_held_off():  # it imports
                 self._check_target()
-                return claims.decide(model, obstacles, exclude, is_model=is_model, greedy=greedy)
+                return claims.decide(model, obstacles, exclude, numbers=numbers, greedy=greedy)
 
-        facts = repr((sorted(exclude), self._options.target, obstacles, is_model, greedy))
+        facts = repr((sorted(exclude), self._options.target, obstacles, numbers, greedy))
         key = digest("claims", toolchain(), facts, _serialise(model))
         return self._cache.get_or_make(key, claims.Claims, decide)
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import onnx
 
-from tvm_ep.build import fused_groups, stages
+from tvm_ep.build import fused_groups, stages, states
 from tvm_ep.compiler.frontend.nesting import all_nodes, operands
 from tvm_ep.errors import OptionError
 from tvm_ep.options import Options, suggest
 from tvm_ep.runtime.storage.digest import digest
 
 if TYPE_CHECKING:
-    from tvm_ep.compiler.frontend.analysis import Verdict
+    from tvm_ep.compiler.frontend.analysis import Analysis, Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +22,8 @@ _NOT_WORTH_IT = "it only moves data or computes sizes, which is not worth a part
 _LOSES = "a partition here would cost ORT's convolutions around it more than it saves"
 _TUNED_OUT = "the tuning log says that ORT runs its partition faster"
 _UNUSED = "nothing reads its result"
+_KEEPS_ORDER = "with it in a partition, an output bound to an input could be written too early"
+_MOST_ATTEMPTS = 8  # at partitions that keep the order of a state's readers and its writer
 
 
 @dataclass(frozen=True)
@@ -66,14 +68,14 @@ def decide(
     obstacles: Mapping[int, str],
     exclude: Sequence[str],
     *,
-    is_model: bool,
+    numbers: Sequence[int],
     greedy: bool,
 ) -> Claims:
-    """Makes the claims for a graph. `is_model` is false for a subgraph.
+    """Makes the claims for a graph.
 
-    `greedy` claims all that can run, whether that is worth it or not.
+    `numbers` has ORT's own number for each node of a model, and is empty for a subgraph. `greedy`
+    claims all that can run, whether that is worth it or not.
     """
-    from tvm_ep.build import worth
     from tvm_ep.compiler.frontend import phases
     from tvm_ep.compiler.frontend.analysis import analyse
     from tvm_ep.compiler.pipeline import BACKEND
@@ -91,18 +93,45 @@ def decide(
         obstacles.get(index) or verdict.reason or ("" if greedy else slowness(verdict))
         for index, verdict in enumerate(verdicts)
     ]
-    if not greedy:
-        reasons = fused_groups.leave_whole(graph, reasons)
     reads = [set(operands(node)) for node in graph.node]
-    reordered = worth.in_orts_order(graph, reasons)
+    is_split = bool(numbers) and (any(reasons) or any(verdict.after for verdict in verdicts))
+    readers = states.earlier_readers(graph, reads, analysis.describe) if is_split else {}
+    maker = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    producers = [{maker[name] for name in names if name in maker} for names in reads]
 
+    for _ in range(_MOST_ATTEMPTS):
+        if not greedy:
+            reasons = fused_groups.leave_whole(graph, reasons)
+        groups = stages.partitions(_vertices(graph, reads, verdicts, reasons, readers))
+        claims = _worthwhile(graph, reads, analysis, reasons, groups, bool(numbers), greedy)
+        if greedy or not readers:
+            return claims
+        if not (culprits := states.nodes_to_leave(readers, producers, numbers, claims.groups)):
+            return claims
+        reasons = [_KEEPS_ORDER if i in culprits else reason for i, reason in enumerate(reasons)]
+    return Claims(tuple(reason or _KEEPS_ORDER for reason in reasons), (), b"")
+
+
+def _worthwhile(
+    graph: onnx.GraphProto,
+    reads: Sequence[set[str]],
+    analysis: "Analysis",
+    refusals: Sequence[str],
+    candidates: Sequence[Sequence[int]],
+    is_model: bool,
+    greedy: bool,
+) -> Claims:
+    """Claims those of the candidate partitions that are expected to pay."""
+    from tvm_ep.build import worth
+
+    reasons, reordered = list(refusals), worth.in_orts_order(graph, refusals)
     groups, boundary = [], set()
-    for group in stages.partitions(_vertices(graph, reads, verdicts, reasons)):
+    for group in candidates:
         inputs, outputs = _boundary(graph, reads, group)
         is_everything = is_model and len(group) == len(reasons)
         reason = "" if outputs else _UNUSED
         if outputs and not (greedy or is_everything):
-            if all(verdicts[index].trivial for index in group):
+            if all(analysis.verdicts[index].trivial for index in group):
                 reason = _NOT_WORTH_IT
             elif worth.is_expected_to_lose(analysis, group, (inputs | outputs) & reordered):
                 reason = _LOSES
@@ -161,18 +190,25 @@ def _vertices(
     reads: Sequence[set[str]],
     verdicts: Sequence["Verdict"],
     reasons: Sequence[str],
+    state_readers: Mapping[int, set[int]],
 ) -> list[stages.Vertex]:
+    """A state's writer waits for the readers of the old value, as if it read their results."""
     producer = {name: index for index, node in enumerate(graph.node) for name in node.output}
     inputs = {info.name for info in graph.input}
     return [
         stages.Vertex(
-            claimed=not reason,
-            producers=frozenset(producer[name] for name in names if name in producer),
+            claimed=not reasons[index],
+            producers=frozenset(producer[name] for name in names if name in producer).union(
+                state_readers.get(index, ())
+            ),
             after=frozenset(producer[name] for name in verdict.after if name in producer),
             reads_input=not inputs.isdisjoint(names),
             joins_readers=fused_groups.dequantises(node),
+            writes_state=index in state_readers,
         )
-        for node, names, verdict, reason in zip(graph.node, reads, verdicts, reasons, strict=True)
+        for index, (node, names, verdict) in enumerate(
+            zip(graph.node, reads, verdicts, strict=True)
+        )
     ]
 
 

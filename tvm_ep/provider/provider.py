@@ -188,7 +188,7 @@ class Provider:
         if graph.why_too_large([parent]):
             return False
         alone = graph.read_parent(subgraph, parent, self._config.is_overridden)
-        claims = self._builder.claims(alone.model, alone.obstacles, is_model=False, greedy=True)
+        claims = self._builder.claims(alone.model, alone.obstacles, greedy=True)
         self._placement.record(alone.model.graph, claims)
         return bool(claims.groups)
 
@@ -199,11 +199,11 @@ class Provider:
             )
         if self._subgraph_obstacle:
             return Claims.none(offer.model, self._subgraph_obstacle)
-        return self._decide(offer, is_model=False)
+        return self._decide(offer, numbers=())
 
-    def _decide(self, offer: graph.OrtGraph, is_model: bool) -> Claims:
+    def _decide(self, offer: graph.OrtGraph, numbers: Sequence[int]) -> Claims:
         model, greedy = offer.model, self._greedy
-        claims = self._builder.claims(model, offer.obstacles, is_model=is_model, greedy=greedy)
+        claims = self._builder.claims(model, offer.obstacles, numbers=numbers, greedy=greedy)
         return claims if greedy else claims.as_tuned(model.graph, self._settings.knobs)
 
     @property
@@ -236,12 +236,13 @@ class Provider:
         declared = [values.name_of(info) for info in api.handles("Graph_GetInputs", handle)]
         fix_input_shapes(offer.model.graph, declared, self._options)
         warn_about_exclusions(offer.model.graph, self._options.exclude_ops)
-        claims = self._decide(offer, is_model=True)
+        numbers = [api.get("Node_GetId", node, kind=ctypes.c_size_t) for node in offer.nodes]
+        claims = self._decide(offer, numbers)
         if self._writer:
             if unsteady := stored_code.nodes_of_unsteady_rank(offer.model.graph, claims):
                 obstacles = unsteady | offer.obstacles
                 claims = self._builder.claims(
-                    offer.model, obstacles, is_model=True, greedy=self._greedy
+                    offer.model, obstacles, numbers=numbers, greedy=self._greedy
                 )
             self._writer.begin(api.model_path(handle))
             if not claims.groups:  # no compile follows, and a group may be waiting for this model
