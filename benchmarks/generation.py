@@ -33,9 +33,9 @@ def _genai() -> Any:
     return og
 
 
-def load(precision: str, threads: int, options: dict[str, str] | None) -> Any:
-    """With provider options, on TVM and with no fallback. With None, on the CPU provider."""
-    config = _genai().Config(str(folder(precision)))
+def load(model: Path, threads: int, options: dict[str, str] | None) -> Any:
+    """The model in a builder's folder: on TVM with no fallback, or with no options on the CPU."""
+    config = _genai().Config(str(model))
     session: dict[str, Any] = {"intra_op_num_threads": threads}
     if options is not None:
         config.append_provider("tvm")
@@ -68,7 +68,8 @@ def main(
     """Time SmolLM2-135M's prompt and tokens, in a small cache and in a large one."""
     if precision not in _MODELS:
         raise typer.BadParameter(f"the precision is {' or '.join(_MODELS)}")
-    models = [load(precision, threads, each) for each in (None, arguments.provider_options(option))]
+    contenders = None, arguments.provider_options(option)
+    models = [load(folder(precision), threads, options) for options in contenders]
     prompt = np.random.default_rng(0).integers(256, 10000, _PROMPT).astype(np.int32)
     seconds = np.empty((_ROUNDS, len(_ROOMS), len(models), 2))
     for at in np.ndindex(seconds.shape[:3]):

@@ -15,7 +15,8 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "chat.py"
 
 def test_the_float32_model_writes_the_greedy_text_of_the_cpu_provider():
     og = pytest.importorskip("onnxruntime_genai")
-    theirs, ours = (generation.load("fp32", 2, options) for options in (None, {}))
+    folder = generation.folder("fp32")
+    theirs, ours = (generation.load(folder, 2, options) for options in (None, {}))
     prompt = og.Tokenizer(theirs).encode("A compiler is a program that translates source code into")
     expected, actual = (generation.generate(model, prompt, 64, 512)[0] for model in (theirs, ours))
     assert actual == expected

@@ -93,3 +93,25 @@ def test_a_sequence_map_runs():
     xs = [random(3), random(5)]
     (ys,) = tvm_session(model, fallback=True).run(None, {"xs": xs})
     assert [y.tolist() for y in ys] == [(x + x).tolist() for x in xs]
+
+
+def test_a_condition_that_is_an_input_chooses_the_sizes_too(executor):
+    body = f"{branches('MatMul(x, w)', 'Concat<axis=0>(x, z)')} out = Tanh(y)"
+    model = parse(f"g (bool c, float[n, 4] x, float[m, 4] z) => (out) {{ {body} }}", w=random(4, 2))
+    runs = [
+        {"c": c, "x": random(n, 4), "z": random(2, 4)} for c, n in ((YES, 3), (NO, 1), (YES, 0))
+    ]
+    report = check(model, *runs, executor=executor).report()
+    assert report.compiles + report.cache_hits == 1
+
+
+def test_a_table_that_a_length_chooses_is_read_where_it_lies():
+    sides = branches("Identity(long)", "Identity(short)", "table")
+    body = f"""count = Size(i)  c = Greater(count, limit)  {sides}
+        y = Gather(table, i)  j = Neg(i)  z = Gather(table, j)"""
+    tables = {"long": random(9000, 8), "short": random(5000, 8)}
+    model = parse(f"g (int64[n] i) => (y, z) {{ {body} }}", limit=np.int64(3), **tables)
+    good = {"i": np.array([4999, 7])}
+    check(model, good, {"i": np.array([1, 8999, 5000, 3])}, exact=True)
+    report = assert_refused(model, good, {"i": np.array([5000])}, "out of range").report()
+    assert report.arena_bytes < tables["short"].nbytes

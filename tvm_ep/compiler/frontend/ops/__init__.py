@@ -24,6 +24,7 @@ from tvm_ep.compiler.frontend.ops import (
     resize,
     rotation,
     sampling,
+    sparse_attention,
 )
 
 __all__ = [
@@ -50,4 +51,5 @@ __all__ = [
     "resize",
     "rotation",
     "sampling",
+    "sparse_attention",
 ]

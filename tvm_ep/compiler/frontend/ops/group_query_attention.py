@@ -51,8 +51,10 @@ def group_query_attention(
     rotary_interleaved: int = 0,
     smooth_softmax: int = 0,
     sliding_window_cache: int = 0,
+    masked: Callable[[Expr, Size, Size, Size], Expr] | None = None,
     **attributes: Any,
 ) -> list[Tensor]:
+    """`masked` is no attribute. It changes a score by its head, query and key."""
     supported_if(not any(others), "its inputs after head_sink are not supported")
     for name in sorted(attributes.keys() - _UNUSED_ON_A_PLAIN_CACHE - _EPSILONS):
         is_plain = attributes[name] == _PLAIN_CACHE.get(name)
@@ -107,6 +109,8 @@ def group_query_attention(
     def score(product: Expr, index: Shape) -> Expr:
         capped = soft_capped(product * (scale or usual_scale(queries)), softcap)
         position = cache.first_position(index[0]) + index[3]
+        if masked:
+            return masked(capped, index[1], past(index[0]) + index[2], position)
         return capped + read_bias(replaced(index, 3, position)) if read_bias else capped
 
     has_sink = bool(sinks) or smooth_softmax == 1
