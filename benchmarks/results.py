@@ -10,8 +10,7 @@ from pathlib import Path
 import typer
 
 from benchmarks import zoo
-from tvm_ep.measure import timing
-from tvm_ep.runtime.host import cpu
+from tvm_ep.runtime.host import cores, cpu
 
 FORMAT_VERSION = 2
 TWIN_LIMIT = 2  # for one input. Over many, as `twins` measures it, the ratio is close to 1
@@ -58,7 +57,7 @@ class Row:
 def machine() -> str:
     installed = {package.name.replace("_", "-"): package for package in metadata.distributions()}
     versions = [f"{name} {installed[name].version}" for name in _PACKAGES if name in installed]
-    return ", ".join([f"{cpu.host().model} ({timing.available_cores()} cores)", *versions])
+    return ", ".join([f"{cpu.host().model} ({cores.available_cores()} cores)", *versions])
 
 
 @dataclass

@@ -102,7 +102,7 @@ def _export_options(
 
 
 def _lower_ir_version(model: Path) -> None:
-    """ORT writes the newest that it knows, whatever the model uses, and older ORTs refuse that."""
+    """Lowers a model's IR version. ORT writes the newest that it knows, which older ORTs refuse."""
     with model.open("r+b") as file:
         if file.read(1) == _MODEL_START and file.read(1)[0] > _PORTABLE_IR_VERSION:
             file.seek(1)
@@ -117,7 +117,8 @@ def _warn_of_missing_partitions(model: Path, report: Report) -> None:
             "runs (%s), as ORT cannot store it. Python compiles them at load; in any other "
             "process they run on ORT's CPU provider",
             model.name,
-            ", ".join(map(repr, missing[:_NODES_NAMED])) + f" and {more} more" * (more > 0),
+            ", ".join(map(repr, missing[:_NODES_NAMED]))
+            + (f" and {more} more" if more > 0 else ""),
         )
 
 
@@ -126,7 +127,7 @@ def _side_file_name(folder: Path, stem: str, replaced: Collection[str]) -> str:
 
 
 def _may_write(side_file: Path, replaced: Collection[str]) -> bool:
-    """Whether it is new, or serves some of the models that are being replaced and no other."""
+    """Whether a .bin is new, or serves some of the models that are being replaced and no other."""
     if not os.path.lexists(side_file):
         return True
     name = os.fsencode(side_file.name)
@@ -139,7 +140,7 @@ def _is_context(model: Path) -> bool:
 
 
 def _mentions(path: Path, text: bytes) -> bool:
-    """Whether it is an ONNX model with that text in it. One that we may not read might be."""
+    """Whether a file is an ONNX model with that text in it. One that we may not read might be."""
     if not path.is_file():
         return False
     try:

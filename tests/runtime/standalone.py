@@ -22,7 +22,10 @@ NATIVE = Path(__file__).parents[2] / "tvm_ep" / "runtime" / "native"
 
 def build_host(folder, compiler="cc", *flags):
     ours = [*NATIVE.glob("loader/*.c"), *NATIVE.glob("host/*.c")]
-    sources = [Path(__file__).with_name("host.c"), *(s for s in ours if "windows" not in s.name)]
+    sources = [
+        Path(__file__).parent / "native" / "standalone.c",
+        *(s for s in ours if "windows" not in s.name),
+    ]
     host = Path(folder, "host")
     subprocess.run([compiler, *flags, "-I", NATIVE, *sources, "-lm", "-o", host], check=True)
     return host

@@ -20,6 +20,7 @@ from tvm_ep.measure.accuracy import relative_error, tolerance_for
 from tvm_ep.measure.noise import measure_noise
 from tvm_ep.measure.peak import Peak, measure_peak
 from tvm_ep.measure.profile import KernelProfile, profile
+from tvm_ep.runtime.host.cores import physical_cores
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ def bench(
     if not (model or shapes or inputs):
         shapes = [f"{dimension}={size}" for dimension, size in demo.DIMENSIONS.items()]
     feeds = make_feeds(read_inputs(source), shapes, inputs)
-    threads = threads or timing.physical_cores()
+    threads = threads or physical_cores()
     reference = sessions.on_cpu(source, threads)
     want = reference.run(None, feeds)
     with terminal.working(f"Compiling {name}"):

@@ -4,12 +4,12 @@ Times taken minutes apart can differ by a factor of two. So the contenders take 
 the figure to trust is the median of the ratios within each round.
 """
 
-import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+
+from tvm_ep.runtime.host.cores import available_cores, other_processes_cpu_s
 
 _SCHEDULER_TICK_S = 0.012  # other threads' CPU time is booked at least this often
 _SETTLE_LIMIT_S = 0.5
@@ -34,17 +34,6 @@ class Comparison:
         return threads + self.busy_cores > available_cores() + 0.25
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0))
-
-
-def physical_cores() -> int:
-    """ORT's default number of threads: two hardware threads of one core count once."""
-    folders = (Path(f"/sys/devices/system/cpu/cpu{index}") for index in os.sched_getaffinity(0))
-    files = [folder / "topology/thread_siblings_list" for folder in folders]
-    return len({file.read_text() if file.exists() else file for file in files})
-
-
 def compare(
     contenders: Mapping[str, Run], *, rounds: int = 7, turn_s: float = 0.1, warmup: int = 2
 ) -> Comparison:
@@ -53,13 +42,13 @@ def compare(
     for name in names * warmup:
         contenders[name]()
     turns: dict[str, list[list[float]]] = {name: [] for name in names}
-    started, others = time.perf_counter(), _other_processes_cpu_s()
+    started, others = time.perf_counter(), other_processes_cpu_s()
     for index in range(rounds):
         shift = index % len(names)
         for name in names[shift:] + names[:shift]:
             wait_for_idle_threads()
             turns[name].append(_turn(contenders[name], turn_s))
-    busy_cores = (_other_processes_cpu_s() - others) / (time.perf_counter() - started)
+    busy_cores = (other_processes_cpu_s() - others) / (time.perf_counter() - started)
     timings = {name: _summarise(own, turns[names[0]]) for name, own in turns.items()}
     return Comparison(timings, max(0.0, busy_cores))
 
@@ -92,10 +81,3 @@ def _summarise(turns: list[list[float]], reference: list[list[float]]) -> Timing
         median_ms=statistics.median(map(statistics.median, turns)),
         speedup=statistics.median(min(theirs) / min(ours) for theirs, ours in pairs),
     )
-
-
-def _other_processes_cpu_s() -> float:
-    """Time that the hypervisor stole is included."""
-    ticks = [int(field) for field in Path("/proc/stat").read_text().split()[1:9]]
-    idle, waiting = ticks[3:5]
-    return (sum(ticks) - idle - waiting) / os.sysconf("SC_CLK_TCK") - time.process_time()

@@ -5,15 +5,13 @@ multiprocessing would import the caller's main script again, and its pools canno
 
 import contextlib
 import json
-import os
-import signal
 import subprocess
 import sys
 from collections.abc import Callable
-from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
 from tvm_ep.errors import TvmEpError
+from tvm_ep.runtime.host import processes
 
 Result = TypeVar("Result")
 
@@ -29,7 +27,7 @@ class WorkerLostError(TvmEpError):
 
 class Worker:
     def __init__(self) -> None:
-        self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._child: processes.Child | None = None
 
     @property
     def is_running(self) -> bool:
@@ -47,7 +45,7 @@ class Worker:
             result, error = connection.recv()
         except (EOFError, ConnectionError):
             self.close()
-            raise WorkerLostError(f"the process {_fate(process.returncode)}") from None
+            raise WorkerLostError(f"the process {processes.fate(process.returncode)}") from None
         except BaseException:  # a late answer must not be taken for the next call's
             self.close()
             raise
@@ -71,23 +69,12 @@ class Worker:
         self.close()
 
 
-def _start() -> "tuple[subprocess.Popen[bytes], Connection]":
-    ours, theirs = Pipe()
-    with theirs:
-        command = [sys.executable, "-c", _BOOTSTRAP, json.dumps(sys.path), str(theirs.fileno())]
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]), ours
+def _start() -> processes.Child:
+    return processes.start_connected([sys.executable, "-c", _BOOTSTRAP, json.dumps(sys.path)])
 
 
-def _fate(returncode: int) -> str:
-    if returncode < 0:
-        return f"was killed by {signal.Signals(-returncode).name}"
-    return f"exited with status {returncode}"
-
-
-def _serve(descriptor: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
-    os.set_inheritable(descriptor, False)  # or a linker that outlives us would hide our death
-    connection = Connection(descriptor)
+def _serve(number: int) -> None:
+    connection = processes.connect_to_parent(number)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             function, arguments = connection.recv()

@@ -73,7 +73,7 @@ class ContextWriter:
         self._place = Path(output).parent.resolve(), Path(output).stem.removesuffix("_ctx")
 
     def finish(self) -> None:
-        """Called after each round of partitioning, as ORT does not say which is the last."""
+        """Writes a group that has ended. Each round of partitioning may be ORT's last."""
         if self._ends_group:
             side_files.write_group(self._group)
 
@@ -111,7 +111,7 @@ class ContextWriter:
     def _store(
         self, compiled: Compiled, targets: Sequence[Sequence[Code]], archive: ArchiveWriter
     ) -> str:
-        """Returns the node's `notes`."""
+        """Adds a partition and all its code to an archive. Returns its node's `notes`."""
         codes, loadable = [], []
         for variants in sorted(targets, key=_merit, reverse=True):
             pairs = [_store_variant(compiled, code, archive) for code in variants]
@@ -158,7 +158,7 @@ class ContextWriter:
 
 
 def _merit(variants: Sequence[Code]) -> tuple[bool, bool, int]:
-    """Wider vectors count first, and then more features."""
+    """A key that ranks targets: wider vectors count first, and then more features."""
     features = variants[0].program.cpu_features
     return "avx512f" in features, "avx2" in features, len(features)
 
@@ -166,7 +166,7 @@ def _merit(variants: Sequence[Code]) -> tuple[bool, bool, int]:
 def _store_variant(
     compiled: Compiled, code: Code, archive: ArchiveWriter
 ) -> tuple[StoredVariant, LoadableVariant]:
-    """With every weight as its kernels take it, so that loading computes nothing."""
+    """Stores a variant with each weight as its kernels take it, so that loading packs nothing."""
     program, entry = code.program, code.entry
     arrays = [] if compiled.late_weights else pack(entry.weights, compiled.weights, {})
     packed = [(archive.add(array), array.nbytes) for array in arrays]

@@ -50,7 +50,7 @@ def read_offer(graph: Handle, is_overridden: Callable[[str], bool]) -> OrtGraph:
 
 
 def why_too_large(nodes: Sequence[Handle]) -> str:
-    """Empty unless these nodes, with their subgraphs, pass a limit. It reads only their number."""
+    """The limit that these nodes and their subgraphs pass, or an empty text. It is quick."""
     count = 0
     for _ in range(DEEPEST_NESTING + 1):
         if (count := count + len(nodes)) > MOST_NODES:

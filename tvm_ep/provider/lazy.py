@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 
 class LazyProvider:
+    """Answers ORT for one session: through the shim if that can, and else through a `Provider`."""
+
     def __init__(self, name: str, config: SessionConfig, native: Handle, threads: int) -> None:
         """`threads` is the size of the session's pool, or 0 if that is not known."""
         given = config.provider_options(name)
@@ -54,7 +56,7 @@ class LazyProvider:
             self._whole().get_capability(graph, support)
 
     def compile(self, count: int, graphs: int, fused: int, results: int, contexts: int) -> None:
-        """The addresses are of ORT's arrays, with an element for each partition."""
+        """Answers ORT's Compile. The addresses are of arrays with an item for each partition."""
         if not self._offered:
             self._whole().compile(count, graphs, fused, results, contexts)
             return
@@ -63,7 +65,7 @@ class LazyProvider:
         self._loaded = list(zip(map(_name, inside), api.array_at(results, count), strict=True))
 
     def _claim_in_shim(self, graph: Handle, support: Handle) -> bool:
-        """Whatever the shim refuses, the Python half then serves or explains."""
+        """Whether the shim claims the graph alone. What it refuses, Python serves or explains."""
         options = self._options
         if (
             self._provider
@@ -101,7 +103,7 @@ class LazyProvider:
 
 
 def _name(node: Handle) -> str:
-    """As `graph` names it."""
+    """A node's name, or else its first output's, as the module `graph` names it."""
     name = api.get("Node_GetName", node, kind=ctypes.c_char_p)
     for output in () if name else filter(None, api.handles("Node_GetOutputs", node)):
         name = name or api.get("GetValueInfoName", output, kind=ctypes.c_char_p)

@@ -121,7 +121,7 @@ class Provider:
     def compile(
         self, count: int, graphs_at: int, fused_at: int, results_at: int, contexts_at: int
     ) -> None:
-        """The addresses are of ORT's arrays, with an element for each partition."""
+        """Answers ORT's Compile. The addresses are of arrays with an item for each partition."""
         graphs, fused = api.array_at(graphs_at, count)[:], api.array_at(fused_at, count)[:]
         numbers = range(len(self.partitions), len(self.partitions) + count)
         parts = [
@@ -178,7 +178,7 @@ class Provider:
         return not has_context
 
     def _may_claim_whole(self, subgraph: Handle, parent: Handle) -> bool:
-        """Subgraphs are offered before their parent, which we can take only if we leave them be."""
+        """Whether to leave a subgraph be, so that we can claim its parent when that is offered."""
         if api.text("Node_GetOperatorType", parent) != "If":
             return False
         if self._subgraph_obstacle and not self._writer:
@@ -208,7 +208,7 @@ class Provider:
 
     @property
     def _subgraph_obstacle(self) -> str:
-        """A subgraph is offered before we learn if it is a context model's, which must load."""
+        """Why no subgraph may be compiled. That is no error, as it may be a context model's."""
         if self._writer:
             return NOT_STORED
         if not self._may_compile:
@@ -254,7 +254,7 @@ class Provider:
         return self._options.freeze_weights or self._writer is not None
 
     def _can_drop_weights(self, offer: graph.OrtGraph, group: Sequence[int]) -> bool:
-        """ORT frees dropped weights. Others are inputs of the fused node, as overrides must be."""
+        """Whether ORT may free a group's weights. If not, they are inputs, as overrides are."""
         nodes = [offer.model.graph.node[index] for index in group]
         if context_reader.is_ours(nodes[0]) or not self._freezes:
             return False

@@ -15,20 +15,22 @@ _READ_ONLY = 0o444  # sessions map the file, so nothing should write into it
 
 
 def names_for(stem: str) -> Iterator[str]:
-    """The first is the usual one."""
+    """The names that a model's .bin may take, the usual one first."""
     yield f"{stem}_tvm.bin"
     yield from (f"{stem}_tvm_{number}.bin" for number in itertools.count(2))
 
 
 class SideFile:
+    """A .bin that is being put together."""
+
     def __init__(self, folder: Path, stem: str, name: str = "") -> None:
-        """With a name, models may point to it before it is written."""
+        """If it is given a name, models may point to it before it is written."""
         self.folder, self.name = folder, name
         self.archive = ArchiveWriter()
         self._stem = stem
 
     def write(self) -> None:
-        """Under its name, or else under the first that is free or has the same content."""
+        """Writes it under its name, or else under the first that is free or has equal content."""
         names = [self.name] if self.name else names_for(self._stem)
         try:
             with atomic.drafting(self.folder, _READ_ONLY) as (draft, file):

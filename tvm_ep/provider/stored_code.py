@@ -13,7 +13,7 @@ _UNSTEADY = "its rank depends on which sizes are 1, and a context model has code
 
 
 def nodes_of_unsteady_rank(graph: onnx.GraphProto, claims: Claims) -> dict[int, str]:
-    """Those after a Squeeze without axes that stays with ORT, until ORT knows a rank again."""
+    """The nodes after a Squeeze without axes that stays with ORT, up to where a rank is known."""
     ranked = {info.name for info in graph.value_info if info.type.tensor_type.HasField("shape")}
     unsteady: set[str] = set()
     reasons = {}
@@ -29,7 +29,7 @@ def nodes_of_unsteady_rank(graph: onnx.GraphProto, claims: Claims) -> dict[int, 
 def codes_to_store(
     partitions: Sequence[Compiled], more_targets: Sequence[str], builder: Builder
 ) -> list[list[list[Code]]]:
-    """For each partition and for each target, the variants."""
+    """The variants to store, for each partition and for each target."""
     codes = [[list(each.codes)] for each in partitions]
     alike: dict[str, list[int]] = {}  # merged context models may differ in their options
     for index, each in enumerate(partitions):

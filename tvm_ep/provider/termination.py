@@ -23,7 +23,7 @@ _numbering = ProcessLock()
 
 
 def watch(run_options: object) -> None:
-    """From now on, setting their flag stops our kernels too."""
+    """From now on, setting `terminate` on these run options stops our kernels too."""
     if not isinstance(run_options, onnxruntime.RunOptions) or run_options in _numbers:
         return
     with _numbering:

@@ -24,7 +24,7 @@ _TENSOR = 1  # of ORT's ONNXType
 
 
 class AttributeKind(IntEnum):
-    """ORT's numbering, which is not ONNX's."""
+    """The kinds of attribute in ORT's numbering, which is not ONNX's."""
 
     INT = 1
     INTS = 2
@@ -40,13 +40,13 @@ def text(getter: str, owner: Handle) -> str:
     return as_text(api.get(getter, owner, kind=c_char_p) or b"")
 
 
-def _onnx_type(code: int) -> int:
-    """ORT numbers the types as ONNX does, but for uint2, int2 and float8e8m0."""
-    return {24: 25, 25: 26, 26: 24}.get(code, code)
+def _onnx_type(number: int) -> int:
+    """ONNX's number for ORT's element type. They differ only for uint2, int2 and float8e8m0."""
+    return {24: 25, 25: 26, 26: 24}.get(number, number)
 
 
 def name_of(info: Handle | None) -> str:
-    """Empty for an optional input or output that is left out."""
+    """A value's name, which is empty for an optional input or output that is left out."""
     return text("GetValueInfoName", info) if info else ""
 
 
@@ -55,7 +55,7 @@ def is_constant(info: Handle) -> bool:
 
 
 def describe(info: Handle, into: onnx.ValueInfoProto) -> None:
-    """Of a sequence, a map or an optional, it says only that it is not a tensor."""
+    """Copies a value's name and type. Of a sequence, map or optional, only that it is no tensor."""
     into.name = name_of(info)
     try:
         type_info = api.get("GetValueInfoTypeInfo", info)
@@ -87,14 +87,14 @@ def describe(info: Handle, into: onnx.ValueInfoProto) -> None:
 
 def header(value: Handle) -> TensorProto:
     """A tensor's type and dimensions, without its data."""
-    code, sizes, rank = c_int(), ctypes.POINTER(c_int64)(), c_size_t()
-    results = byref(code), byref(sizes), byref(rank)
+    number, sizes, rank = c_int(), ctypes.POINTER(c_int64)(), c_size_t()
+    results = byref(number), byref(sizes), byref(rank)
     api.call("GetTensorElementTypeAndShapeDataReference", value, *results)
-    return TensorProto(data_type=_onnx_type(code.value), dims=sizes[: rank.value])
+    return TensorProto(data_type=_onnx_type(number.value), dims=sizes[: rank.value])
 
 
 def raw_data(value: Handle) -> Array:
-    """A view of ORT's memory. Not for strings."""
+    """A tensor's bytes, as a view of ORT's memory. It must not hold strings."""
     size = api.get("GetTensorSizeInBytes", value, kind=c_size_t)
     if size == 0:
         return np.empty(0, np.uint8)
@@ -103,7 +103,7 @@ def raw_data(value: Handle) -> Array:
 
 
 def view(value: Handle) -> Array:
-    """A view of ORT's memory. Of a type narrower than a byte, it is the flat, packed bytes."""
+    """A tensor as a view of ORT's memory. Of a type smaller than a byte, it is the flat bytes."""
     tensor, data = header(value), raw_data(value)
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
     if re.fullmatch(r"u?int[24]|float[46]_\w+", dtype.name):
@@ -124,13 +124,13 @@ def borrow_weight(name: str, info: Handle, model_folder: Path) -> Weight:
 
 
 def attribute_handles(node: Handle) -> dict[str, Handle]:
-    """Sorted, as ORT's order changes from run to run and ours goes into cache keys."""
+    """A node's attributes, sorted, since ORT's order varies and ours goes into cache keys."""
     handles = api.handles("Node_GetAttributes", node)
     return dict(sorted((text("OpAttr_GetName", handle), handle) for handle in handles))
 
 
 def read_attribute(name: str, handle: Handle) -> AttributeProto | None:
-    """None for a graph. Raises OrtError for what the API cannot give, such as a sparse tensor."""
+    """An attribute, or None for a graph. Raises OrtError for a sparse tensor and its like."""
     kind = api.get("OpAttr_GetType", handle, kind=c_int)
     if kind == AttributeKind.GRAPH:
         return None

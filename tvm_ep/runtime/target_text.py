@@ -21,7 +21,7 @@ _WITHOUT_EFFECT = re.compile(
 
 @dataclass(frozen=True)
 class TargetText:
-    """Each field is empty if it was not given."""
+    """What the `target` option says. Each field is empty if it was not given."""
 
     name: str = ""
     architecture: str = ""
@@ -29,7 +29,7 @@ class TargetText:
 
 
 def read_target(text: str) -> TargetText:
-    """From "" or "host", a CPU's name, a JSON object, or "llvm -mcpu=... -mattr=..."."""
+    """Reads "" or "host", a CPU's name, a JSON object, or "llvm -mcpu=... -mattr=..."."""
     try:
         fields = _fields(text.strip().lower())
     except (ValueError, RecursionError) as error:

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from tests.runtime.storage.test_cache import Value
 from tvm_ep.runtime.host.lock import ProcessLock, computed_once, forks_held_off
+from tvm_ep.runtime.program.program import Fault
 from tvm_ep.runtime.storage.cache import Cache
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -65,7 +65,7 @@ def test_a_property_that_another_thread_is_computing_does_not_block():
 
 def test_a_child_does_not_keep_its_parents_cache_lock(tmp_path):
     def make(pause):
-        return Cache(tmp_path).get_or_make("aa", Value, lambda: pause() or Value(b"made"))
+        return Cache(tmp_path).get_or_make("aa", Fault, lambda: pause() or Fault("made"))
 
     child_reports = os.pipe()
 
@@ -75,7 +75,7 @@ def test_a_child_does_not_keep_its_parents_cache_lock(tmp_path):
         inside.wait()
         if not os.fork():
             signal.alarm(20)
-            os.write(child_reports[1], make(lambda: None).data)
+            os.write(child_reports[1], make(lambda: None).message.encode())
         return True
 
     assert in_child(daemonise)

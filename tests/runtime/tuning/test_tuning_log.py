@@ -125,7 +125,7 @@ HALF = f"{GEMM} weights=float16"
 def lines(*records):
     """Of (workload, threads, version), each with its number as the value of a knob."""
     return "".join(
-        Record(workload, {"vectors": number}, "any", FIRST.host, threads, version=version).to_line()
+        altered(workload=workload, knobs={"vectors": number}, threads=threads, version=version)
         for number, (workload, threads, version) in enumerate(records, 1)
     )
 

@@ -1,6 +1,6 @@
 """Links object files into an image: flat code that runs at any address, and a few words to fix.
 
-`runtime/native/image.c` loads it. No C toolchain is involved, whatever the architecture.
+`runtime/native/loader/image.c` loads it. No C toolchain is involved, whatever the architecture.
 """
 
 import struct

@@ -13,7 +13,7 @@ import tvm
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.dump import dump
 from tvm_ep.compiler.ir.sizes import Size
-from tvm_ep.compiler.program import linker, memory_file
+from tvm_ep.compiler.program import linker
 from tvm_ep.compiler.program.kernel_functions import (
     Instance,
     TirFunction,
@@ -22,7 +22,7 @@ from tvm_ep.compiler.program.kernel_functions import (
 )
 from tvm_ep.compiler.program.object_file import ObjectFile, read_object
 from tvm_ep.compiler.tir.code import Routine, symbol_for
-from tvm_ep.runtime.host import c_library, interruptions
+from tvm_ep.runtime.host import c_library, interruptions, memory_file
 from tvm_ep.runtime.host.lock import forks_held_off
 
 _REMEMBERED = 2048  # functions, so that a variant or a retuned model compiles only what is new

@@ -15,10 +15,10 @@ from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.dump import dump
 from tvm_ep.compiler.ir.expr import Expr, Pointer, below, guarded, lift
 from tvm_ep.compiler.ir.sizes import Size
-from tvm_ep.compiler.program import memory_file
 from tvm_ep.compiler.program.entry_functions import EntryWriter
 from tvm_ep.compiler.program.frame import Argument, Frame, Launch
 from tvm_ep.compiler.program.launch import launch
+from tvm_ep.runtime.host import memory_file
 from tvm_ep.runtime.host.lock import forks_held_off
 from tvm_ep.runtime.program.program import VM_BUILTINS
 

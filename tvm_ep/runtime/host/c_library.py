@@ -40,7 +40,6 @@ def declare(name: str, result: Any, *arguments: Any, is_slow: bool = False) -> A
 
 
 version = declare("version", c_char_p)
-has_feature = declare("has_feature", c_bool, c_char_p)
 usable_cores = declare("usable_cores", c_int, c_char_p)
 find_import = declare("import", c_void_p, c_char_p)
 load_image = declare("load_image", c_bool, c_char_p, c_size_t, c_void_p, POINTER(Problem))

@@ -1,62 +1,37 @@
-"""What this CPU can run, learnt without the compiler."""
+"""What this CPU is and what it can run, as native/host/cpu.c learns it from the CPU itself."""
 
+import ctypes
 import functools
-import platform
+import itertools
 from collections.abc import Iterable
+from ctypes import c_bool, c_char_p, c_size_t
 from dataclasses import dataclass
-from pathlib import Path
 
-from tvm_ep.runtime.host.c_library import has_feature
+from tvm_ep.runtime.host.c_library import declare
+
+_architecture = declare("architecture", c_char_p)
+_cpu_model = declare("cpu_model", None, c_char_p, c_size_t)
+_feature_name = declare("feature_name", c_char_p, c_char_p, c_size_t)
+_has_feature = declare("has_feature", c_bool, c_char_p)
 
 
-def _same(names: str) -> dict[str, str]:
-    return {name: name for name in names.split()}
+def _known_features(architecture: str) -> dict[str, None]:
+    names = (_feature_name(architecture.encode(), number) for number in itertools.count())
+    return dict.fromkeys(name.decode() for name in itertools.takewhile(bool, names))
 
 
-FEATURES: dict[str, dict[str, str]] = {
-    "x86_64": {
-        **_same("ssse3 popcnt movbe avx avx2 fma fma4 xop tbm f16c bmi2 adx sse4a gfni"),
-        **_same("avx512f avx512cd avx512bw avx512dq avx512vl avx512ifma avx512vbmi"),
-        "sse3": "pni",
-        "sse4.1": "sse4_1",
-        "sse4.2": "sse4_2",
-        "bmi": "bmi1",
-        "lzcnt": "abm",
-        "avxvnni": "avx_vnni",
-        "avxifma": "avx_ifma",
-        "avxvnniint8": "avx_vnni_int8",
-        "avxvnniint16": "avx_vnni_int16",
-        "avxneconvert": "avx_ne_convert",
-        "avx512vnni": "avx512_vnni",
-        "avx512vbmi2": "avx512_vbmi2",
-        "avx512bitalg": "avx512_bitalg",
-        "avx512vpopcntdq": "avx512_vpopcntdq",
-        "avx512bf16": "avx512_bf16",
-        "avx512fp16": "avx512_fp16",
-        "avx10.2": "avx10_2",
-        "egpr": "apx",
-    },
-    "aarch64": {
-        **_same("sve sve2 i8mm bf16 sha3"),
-        "neon": "asimd",
-        "dotprod": "asimddp",
-        "fullfp16": "asimdhp",
-        "fp16fml": "asimdfhm",
-        "rdm": "asimdrdm",
-        "complxnum": "fcma",
-    },
-}
-"""The features that generated code may use: LLVM's name for each, and Linux's."""
+FEATURES = {architecture: _known_features(architecture) for architecture in ("x86_64", "aarch64")}
+"""For each architecture, LLVM's names for the features that generated code may use."""
 
 
 @dataclass(frozen=True)
 class Cpu:
     architecture: str
-    model: str
+    model: str  # such as "AuthenticAMD-25-17", by which tuning records know it
     features: frozenset[str]
 
     def lacks(self, architecture: str, features: Iterable[str]) -> list[str]:
-        """What keeps this CPU from running such code; empty if it can."""
+        """What keeps this CPU from running code for that architecture with those features."""
         if architecture != self.architecture:
             return [architecture]
         return sorted(set(features) - self.features)
@@ -64,14 +39,7 @@ class Cpu:
 
 @functools.cache
 def host() -> Cpu:
-    first_core = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
-    pairs = (line.partition(":") for line in first_core.splitlines())
-    fields = {key.strip(): value.strip() for key, _, value in pairs}
-    flags = set(fields.get("flags", fields.get("Features", "")).split())
-    architecture = platform.machine()
-    known = FEATURES.get(architecture, {})
-    identity = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
-    model = "-".join(fields[key] for key in identity if key in fields)
-    # Under an emulator or a debugger, the file describes another CPU than the one that answers.
-    features = (name for name in known if known[name] in flags and has_feature(name.encode()))
-    return Cpu(architecture, model, frozenset(features))
+    architecture, model = _architecture().decode(), ctypes.create_string_buffer(64)
+    _cpu_model(model, len(model))
+    features = (name for name in FEATURES[architecture] if _has_feature(name.encode()))
+    return Cpu(architecture, model.value.decode(errors="replace"), frozenset(features))

@@ -29,7 +29,7 @@ class Cancelled(BaseException):
 
 @contextlib.contextmanager
 def cancellable(is_cancelled: Callable[[], bool]) -> Iterator[None]:
-    """`checkpoint` asks that function, on this thread and in this block."""
+    """In this block and on this thread, `checkpoint` raises once that function returns true."""
     _this_thread.is_cancelled = is_cancelled
     try:
         yield
@@ -43,7 +43,7 @@ def checkpoint() -> None:
 
 
 def unswallowed(function: Callable[[], T]) -> T:
-    """Calls it. If a signal handler raises meanwhile, so does this, whatever the function catches.
+    """Calls a function. If a signal handler raises meanwhile, so does this, whatever is caught.
 
     A context manager would not do, as a signal can come between its block and its `__exit__`.
     """
@@ -75,7 +75,7 @@ def postponed() -> Iterator[None]:
 
 
 class _Guards:
-    """They stand in front of the program's signal handlers, and keep what those raise."""
+    """Signal handlers that stand in front of the program's own, and keep what those raise."""
 
     def __init__(self, spares_ctrl_c: bool) -> None:
         self.unwinds = False  # whether the interrupted code stops at once
@@ -128,7 +128,7 @@ def raise_held(error_from_ort: Exception) -> None:
 
 
 def _handlers() -> dict[int, Callable[..., Any]]:
-    """Python runs them only on the main thread."""
+    """The signal handlers that may run on this thread, which are none unless it is the main one."""
     if threading.current_thread() is not threading.main_thread():
         return {}
     handlers = ((number, signal.getsignal(number)) for number in _SIGNALS)
@@ -136,7 +136,7 @@ def _handlers() -> dict[int, Callable[..., Any]]:
 
 
 def _swap(number: int, old: Callable[..., Any], new: Callable[..., Any]) -> None:
-    """Only Python's side changes: the kernel keeps the flags, and a handler that C code set."""
+    """Replaces a Python handler. The system keeps its flags, and any handler that C code set."""
     if signal.getsignal(number) is old:  # a handler may have set another
         _libc.sigaction(int(number), None, action := ctypes.create_string_buffer(_SIGACTION_BYTES))
         signal.signal(number, new)

@@ -66,7 +66,7 @@ _gate = _Gate()
 
 @contextlib.contextmanager
 def forks_held_off() -> Iterator[None]:
-    """Another thread's fork waits for this block, which must not wait for another thread."""
+    """Makes another thread's fork wait for this block, which must not wait for another thread."""
     gate, thread = _gate, threading.get_ident()
     if thread in gate.inside:
         yield

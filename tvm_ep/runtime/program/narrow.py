@@ -12,23 +12,23 @@ _SMALLEST_SQUARE = 1e-30  # below it, a sum of squares may have lost some to und
 
 
 def unpack(packed: _Array, bits: int) -> _Array:
-    """Bytes as the codes in them, lowest bits first, along the last axis."""
-    codes = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
-    return np.stack(codes, -1).reshape(*packed.shape[:-1], -1)
+    """Bytes as the levels in them, lowest bits first, along the last axis."""
+    levels = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    return np.stack(levels, -1).reshape(*packed.shape[:-1], -1)
 
 
-def pack(codes: _Array, bits: int) -> _Array:
-    """Undoes `unpack`."""
+def pack(levels: _Array, bits: int) -> _Array:
+    """Levels as the bytes that hold them, lowest bits first, along the last axis."""
     per_byte = 8 // bits
-    packed = codes[..., ::per_byte].astype(np.uint8)
+    packed = levels[..., ::per_byte].astype(np.uint8)
     for number in range(1, per_byte):
-        packed |= codes[..., number::per_byte] << number * bits
+        packed |= levels[..., number::per_byte] << number * bits
     return packed
 
 
-def _pairs(halves: _Array) -> _Array:
+def _pairs(values: _Array) -> _Array:
     """[..., depth, column] of 16 bits as words of two neighbours along the depth."""
-    bits = halves.view(np.uint16)
+    bits = values.view(np.uint16)
     return (bits[..., 1::2, :].astype(np.uint32) << 16 | bits[..., ::2, :]).view(np.int32)
 
 
@@ -51,7 +51,7 @@ def balance(weights: _Array, shared: tuple[Any, ...]) -> _Array:
 
 
 def int16_blocks(blocks: _Array, longest: float) -> _Array:
-    """[..., depth, column] as a line of scales, then pairs of codes at most `longest` long."""
+    """[..., depth, column] as a line of scales, then pairs of levels at most `longest` long."""
     *outer, depth, columns = blocks.shape
     blocks = blocks.reshape(-1, depth, columns)
     lines = np.empty((len(blocks), 1 + depth // 2, columns), np.int32)

@@ -21,13 +21,13 @@ ABI = 2
 and the imports. native/loader/loader.h repeats it, and the next two."""
 
 MOST_VARIANTS = 64
-"""That a partition keeps loaded. The one that ran longest ago makes room for another."""
+"""The variants that a partition keeps loaded. A new one evicts the one that ran longest ago."""
 
 ALIGNMENT = 64
-"""Of the arena and of packed weights, in bytes. It is for speed: no kernel relies on it."""
+"""The alignment of the arena and of packed weights, in bytes. It is only for speed."""
 
 FIRST_INPUT = 2
-"""Among an entry's arguments."""
+"""The position of the first input among an entry's arguments."""
 
 VM_BUILTINS = ("tvm_ep_call", "tvm_ep_test")
 """The functions of the image that the bytecode calls."""
@@ -109,5 +109,5 @@ class Program:
     exports: tuple[tuple[str, int], ...]  # its functions, and their offsets in its code
     bytecode: bytes  # a Relax VM executable that calls the image; empty for the graph executor
     architecture: str
-    cpu_features: tuple[str, ...]  # what the code needs, in the names of `runtime.cpu`
+    cpu_features: tuple[str, ...]  # what the code needs, in the names of `host.cpu`
     entries: tuple[Entry, ...]

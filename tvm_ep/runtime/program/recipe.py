@@ -16,7 +16,9 @@ Array = np.ndarray[Any, Any]
 
 @dataclass(frozen=True)
 class Recipe:
-    """One step, and the shape and type of its result.
+    """One operation on arrays, and the shape and type of its result.
+
+    `step` names the operation. It is called so in stored files, and is no step of a partition.
 
     `argument` holds a source's name, a permutation, a literal's values or a matrix's, row by row.
     """
@@ -34,24 +36,13 @@ class Recipe:
         for operand in self.operands:
             yield from operand.sources()
 
-    @property
-    def is_reversible(self) -> bool:
-        """Whether it only rearranges one weight, so that `undo` gives that weight back."""
-        return self.step == "source" or (self.step in _UNDO and self.operands[0].is_reversible)
-
     def make(self, weights: Mapping[str, Array]) -> Array:
-        """The result. It may be a strided view of a weight: the caller copies it into place."""
+        """The recipe's result. It may be a strided view of a weight, for the caller to copy."""
         if self.step == "source":
             return weights[str(self.argument[0])].reshape(self.shape)
         with np.errstate(all="ignore"):
             made = _MAKE[self.step](self, *(operand.make(weights) for operand in self.operands))
             return np.asarray(made, self.dtype)
-
-    def undo(self, made: Array) -> Array:
-        """The weight from which a reversible recipe made this array."""
-        if self.step == "source":
-            return made
-        return self.operands[0].undo(_UNDO[self.step](self, made))
 
 
 def _corner(shape: tuple[int, ...]) -> tuple[slice, ...]:
@@ -80,7 +71,7 @@ def _bits(recipe: Recipe, array: Array) -> Array:
 _MAKE: dict[str, Callable[..., Array]] = {
     "literal": lambda recipe: np.array(recipe.argument, recipe.dtype).reshape(recipe.shape),
     "reshape": lambda recipe, array: array.reshape(recipe.shape),
-    "rarely_read": lambda recipe, array: array,  # so it may stay in a file
+    "rarely_read": lambda recipe, array: array,  # stored forms of formats 1 and 2 have it
     "transpose": lambda recipe, array: array.transpose(recipe.argument),
     "pad": _pad,  # with zeros, at the end of each axis
     "transform": _transform,  # by a matrix, along the first axis
@@ -103,18 +94,11 @@ _MAKE: dict[str, Callable[..., Array]] = {
     "broadcast": lambda recipe, array: np.broadcast_to(array, recipe.shape),
     "join": lambda recipe, *arrays: np.concatenate(arrays, -1),
     "bits": _bits,  # the same bytes, in another type and shape
-    "pack": lambda recipe, codes: _bits(recipe, narrow.pack(codes, *recipe.argument)),
+    "pack": lambda recipe, levels: _bits(recipe, narrow.pack(levels, *recipe.argument)),
     "unpack": lambda recipe, packed: narrow.unpack(packed, *recipe.argument),
     "tap bounds": lambda recipe, array: tap_bounds.bounds(array, *recipe.argument),
     "ceiling of whole terms": lambda recipe, array: tap_bounds.ceiling(array),
     "bfloat16 pairs": lambda recipe, array: narrow.bfloat16_pairs(array),
     "balance": lambda recipe, array: narrow.balance(array, recipe.argument).reshape(recipe.shape),
     "int16 blocks": lambda recipe, array: narrow.int16_blocks(array, *recipe.argument),
-}
-
-_UNDO: dict[str, Callable[[Recipe, Any], Array]] = {
-    "reshape": lambda recipe, made: made.reshape(recipe.operands[0].shape),
-    "rarely_read": lambda recipe, made: made,
-    "transpose": lambda recipe, made: made.transpose(np.argsort(recipe.argument)),
-    "pad": lambda recipe, made: made[_corner(recipe.operands[0].shape)],
 }

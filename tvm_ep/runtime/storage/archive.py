@@ -16,7 +16,7 @@ from tvm_ep.runtime.program.recipe import Array
 from tvm_ep.runtime.storage.digest import as_bytes, digest
 
 FORMAT_VERSION = 3
-"""Covers all that is stored: this layout, the records, and what a recipe's steps mean."""
+"""Covers all that is stored: this layout, the records, and what recipes' operations mean."""
 
 _MAGIC = b"TVMEP\r\n\0"
 _HEADER = struct.Struct("<8sQQQ32s")  # magic, version, the file's size, the index's, its seal
@@ -41,7 +41,7 @@ class ArchiveWriter:
         return self.add(json.dumps(record, separators=(",", ":")).encode())
 
     def write(self, file: BinaryIO, root: Any = None) -> None:
-        """`root` goes into the index, for a reader who knows no blob's name."""
+        """Writes the archive. `root` goes into its index, for a reader who knows no blob's name."""
         places = dict(self._places())
         rows = (
             _ROW.pack(name.encode(), *places[name], _checksum(self._blobs[name]))
@@ -67,7 +67,7 @@ class ArchiveWriter:
 
 
 class Archive:
-    """Reads in place. A blob is checked against its name before anyone sees it."""
+    """An archive, read in place. A blob is checked against its name before anyone sees it."""
 
     def __init__(self, data: memoryview) -> None:
         if not _MAGIC.startswith(bytes(data[: len(_MAGIC)])):

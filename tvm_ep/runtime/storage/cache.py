@@ -5,7 +5,6 @@ used costs a warning.
 """
 
 import contextlib
-import fcntl
 import logging
 import os
 import tempfile
@@ -18,6 +17,7 @@ from typing import TypeVar
 import platformdirs
 
 from tvm_ep.errors import OptionError
+from tvm_ep.runtime.host import files
 from tvm_ep.runtime.host.lock import ProcessLock
 from tvm_ep.runtime.storage import atomic, records
 from tvm_ep.runtime.storage.archive import Archive, ArchiveWriter, FormatError
@@ -66,7 +66,7 @@ class Cache:
         self._warned = False
 
     def get_or_make(self, key: str, kind: type[T], make: Callable[[], T]) -> T:
-        """Of several processes that miss at once, one makes the value and the others wait."""
+        """A key's value. Of several processes that miss at once, one makes it and the rest wait."""
         if not self._limit or not self._prepare_folder():
             return make()
         with contextlib.suppress(FormatError):
@@ -91,7 +91,7 @@ class Cache:
         try:
             self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._folder.mkdir(mode=0o700, exist_ok=True)
-            if _is_private(self._folder.stat()):
+            if files.is_private(self._folder):
                 return True
             self._warn("other users could write to it")
         except OSError as error:
@@ -101,7 +101,7 @@ class Cache:
     def _read(self, key: str, kind: type[T]) -> T | None:
         try:
             with self._path(key).open("rb") as file:
-                if not _is_private(os.fstat(file.fileno())):
+                if not files.is_private(self._path(key), file):
                     raise FormatError("other users could write to it")
                 archive = Archive(memoryview(file.read()))
         except OSError:
@@ -133,14 +133,12 @@ class Cache:
 
     @contextlib.contextmanager
     def _locked(self, key: str) -> Iterator[None]:
-        """The kernel frees the lock of a killed process. The lock only saves work, so may fail."""
+        """Keeps others from making the same entry meanwhile. That only saves work, so may fail."""
         path = self._folder / f"{key[:2]}.lock"  # keys share 256, so that none has to be deleted
-        # A forked child inherits no lock of this kind. It is the process's, so threads take turns.
+        # The file's lock is the whole process's, so threads take turns at it.
         with _turns.setdefault(path.name, ProcessLock()), contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
-                file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-                stack.callback(os.close, file)
-                fcntl.lockf(file, fcntl.LOCK_EX)
+                stack.enter_context(files.open_locked(path))
             yield
 
     def _warn(self, cause: str | None) -> None:
@@ -158,7 +156,7 @@ def _resolve(cache_dir: str | os.PathLike[str] | None) -> Path:
     try:
         return Path(folder or platformdirs.user_cache_dir("tvm-ep")).expanduser().absolute()
     except RuntimeError:  # a container may have no home folder
-        return Path(tempfile.gettempdir(), f"tvm-ep-{os.geteuid()}")
+        return Path(tempfile.gettempdir(), f"tvm-ep-{files.user_name()}")
 
 
 def _limit_bytes() -> int:
@@ -166,11 +164,6 @@ def _limit_bytes() -> int:
     if not text.isdecimal():
         raise OptionError(f"TVM_EP_CACHE_LIMIT_MB is {text!r}; set it to a whole number")
     return int(text) * 10**6
-
-
-def _is_private(status: os.stat_result) -> bool:
-    """Root's files count too: an image is often built as root and run as someone else."""
-    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
 
 
 def _files(folder: Path, suffix: str) -> Iterator[tuple[Path, os.stat_result]]:

@@ -14,7 +14,7 @@ from tvm_ep.runtime.program.recipe import Array
 
 
 def digest(*parts: bytes | memoryview | str | Array) -> str:
-    """128 bits in hexadecimal. Of an array, only the elements' bytes count."""
+    """A hash of the parts, as 32 hexadecimal digits. Of an array, only the bytes count."""
     hasher = xxhash.xxh3_128()
     for part in parts:
         data = memoryview(part.encode(errors="surrogateescape")) if isinstance(part, str) else part
@@ -45,7 +45,7 @@ def toolchain() -> str:
 
 @functools.cache
 def has_tvm() -> bool:
-    """A slim install lacks it."""
+    """Whether the package apache-tvm is installed, which a slim install lacks."""
     return importlib.util.find_spec("tvm") is not None
 
 

@@ -14,7 +14,7 @@ _Decoder = Callable[[Any, Archive], Any]
 
 
 def save(value: Any, archive: ArchiveWriter) -> str:
-    """Returns the name of the record."""
+    """Adds a dataclass to an archive, and returns the name of its record."""
     return archive.add_record(_encode(value, archive))
 
 
@@ -39,7 +39,7 @@ def _encode(value: Any, archive: ArchiveWriter) -> Any:
 
 @functools.cache
 def _decoder(kind: Any) -> _Decoder:
-    """Fields may be dataclasses, `tuple[X, ...]`, `bytes`, JSON's scalars and unions of scalars."""
+    """What reads a type from JSON: a dataclass, `tuple[X, ...]`, `bytes`, or scalars and unions."""
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         hints = typing.get_type_hints(kind)
         return lambda fields, archive: kind(

@@ -38,25 +38,18 @@ class Record:
     knobs: Knobs  # those left out keep their defaults
     cpu: str  # LLVM's name for the CPU that the code was generated for
     host: str = ""  # the model of that CPU, if it was the one that ran the code
-    threads: int = 0
+    threads: int | None = 0  # None if it was converted from version 1, and serves any number
     before_us: float = 0.0
     after_us: float = 0.0
     tried: list[Knobs] = field(default_factory=list)  # so that a search can resume
-    version: int = FORMAT_VERSION
 
     def applies_to(self, target: str) -> bool:
         if self.workload.startswith(LAYER):  # it keeps an error small, which matters on any CPU
             return True
         return _cpu_key(target) == (self.cpu if cpu_name(target) else self.host)
 
-    def workloads(self) -> set[str]:
-        """Version 1 did not tell the formats of weights apart, so its records serve them all."""
-        formats = itertools.product(("float32", "float16"), ("highest", "high", "medium"))
-        others = (qualified(self.workload, *each) for each in formats if self.version == 1)
-        return {self.workload, *others}
-
     def to_line(self) -> str:
-        return json.dumps({"version": self.version, **dataclasses.asdict(self)}) + "\n"
+        return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}) + "\n"
 
 
 def knobs_for(tuning_file_path: Path | None, target: str, threads: int = 0) -> dict[str, Knobs]:
@@ -68,28 +61,34 @@ def knobs_for(tuning_file_path: Path | None, target: str, threads: int = 0) -> d
 
 
 def thread_count(threads: int) -> int:
-    """Of a session, in which 0 asks for every core."""
+    """The number of threads of a session, in which 0 asks for every core."""
     return threads if threads > 0 else c_library.usable_cores(b"")
 
 
 def best_matches(records: Iterable[Record], threads: int) -> dict[str, Knobs]:
-    """An exact match wins, then version 1, then other threads. Among equals, the later."""
-    threads, ranked = thread_count(threads), []
+    """Each workload's knobs, from its record for these threads, or for any, or else for others.
+
+    Among equals, the later record wins.
+    """
+    threads = thread_count(threads)
+    for_others, for_any, for_these = {}, {}, {}
     for record in records:
-        fits = record.threads in (0, threads) or record.workload.startswith(LAYER)
         knobs = record.knobs
-        if not fits and record.version > 1:
-            knobs = {name: knobs[name] for name in knobs if name not in FOR_ONE_THREAD_COUNT}
-        for key in record.workloads():
-            is_exact = key == record.workload and fits
-            ranked.append((2 if is_exact else int(record.version == 1), key, knobs))
-    return {key: knobs for _, key, knobs in sorted(ranked, key=lambda each: each[0])}
+        if record.threads is None:
+            for_any[record.workload] = knobs
+        elif record.threads in (0, threads) or record.workload.startswith(LAYER):
+            for_these[record.workload] = knobs
+        else:
+            for_others[record.workload] = {
+                k: knobs[k] for k in knobs if k not in FOR_ONE_THREAD_COUNT
+            }
+    return for_others | for_any | for_these
 
 
 def warn_if_unused(tuning_file_path: Path, target: str, workloads: Iterable[str]) -> None:
     """Warn if the log is for this CPU, but has no record for any of a model's workloads."""
     records, _ = _parse(tuning_file_path)
-    known = {key for record in records if record.applies_to(target) for key in record.workloads()}
+    known = {record.workload for record in records if record.applies_to(target)}
     if any(key.startswith(PARTITION) for key in known):
         return  # it may have left the kernels to ORT
     if known and known.isdisjoint(workloads):
@@ -109,7 +108,7 @@ def read(path: Path) -> list[Record]:
 
 
 def shipped_folder() -> Path:
-    """Inside the package when installed from a wheel, and beside it in a checkout."""
+    """The shipped logs: inside the package when from a wheel, and beside it in a checkout."""
     package = Path(__file__).resolve().parents[2]
     installed = package / "tuning_logs"
     return installed if installed.is_dir() else package.parent / "tuning_logs"
@@ -153,7 +152,8 @@ def _parse(path: Path) -> tuple[list[Record], list[str]]:
         try:
             for value in _json_values(line):
                 _refuse_foreign(path, value)
-                records.append(_to_record(value))
+                record = _to_record(value)
+                records += _converted(record) if value["version"] == 1 else [record]
         except (json.JSONDecodeError, RecursionError):
             problems.append(f"{path}, line {number}: skipped, as it is cut off or is not JSON")
         except OptionError:
@@ -176,7 +176,7 @@ def read_text(path: Path) -> str:
 
 
 def _json_values(line: str) -> Iterator[Any]:
-    """Usually one, but `cat` joins two lines if a file does not end in a newline."""
+    """A line's values. There is usually one, but `cat` joins lines that lack a newline."""
     decoder = json.JSONDecoder()
     while line := line.strip():
         value, end = decoder.raw_decode(line)
@@ -211,10 +211,16 @@ def _to_record(value: Any) -> Record:
         before_us=_field(value, "before_us", (int, float), 0.0),
         after_us=_field(value, "after_us", (int, float), 0.0),
         tried=[knobs for knobs in _field(value, "tried", list, []) if isinstance(knobs, dict)],
-        version=int(value["version"]),
     )
     _check_knobs(record)
     return record
+
+
+def _converted(record: Record) -> list[Record]:
+    """A record of version 1 as today's. It served any threads, and every format of the weights."""
+    formats = itertools.product(("float32", "float16"), ("highest", "high", "medium"))
+    keys = (qualified(record.workload, *each) for each in formats)
+    return [record, *(dataclasses.replace(record, workload=key, threads=None) for key in keys)]
 
 
 def _field(fields: dict[str, Any], name: str, kind: Any, default: Any = None) -> Any:

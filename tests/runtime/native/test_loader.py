@@ -1,4 +1,4 @@
-"""The C loader: what it says of this machine, and damaged files under AddressSanitizer."""
+"""The C loader alone: damaged files under AddressSanitizer, its imports, and another CPU."""
 
 import io
 import os
@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 import xxhash
 
-from tests.compiler.program.test_objects import every_kernel
+from tests.compiler.every_kernel import every_kernel
 from tests.provider.models import lookup
-from tests.runtime.standalone import NATIVE, build_host, check_stored, manifest_name, store
+from tests.runtime.standalone import build_host, check_stored, manifest_name, store
 from tests.support import check_node, parse, random
-from tvm_ep.runtime.host import c_library, cpu
+from tvm_ep.runtime.host import cpu
 from tvm_ep.runtime.loading import wire
 from tvm_ep.runtime.storage.archive import Archive, ArchiveWriter
 
@@ -116,14 +116,6 @@ def test_blobs_of_every_length_have_the_checksum_that_python_gives_them(sanitize
     assert all(b"ABI" in answer for answer in answers)  # which is read after the checksum
 
 
-def test_the_loader_and_linux_agree_about_this_cpu():
-    host = cpu.host()
-    known = cpu.FEATURES[host.architecture]
-    assert all(f'"{name}"' in (NATIVE / "host" / "cpu.c").read_text() for name in known)
-    assert {name for name in known if c_library.has_feature(name.encode())} >= host.features
-    assert not c_library.has_feature(b"no such feature")
-
-
 @pytest.mark.skipif(cpu.host().architecture != "x86_64", reason="only x86 converts in software")
 def test_float16_converts_exactly_without_the_instructions_for_it():
     halves = np.arange(1 << 16).astype(np.uint16).view(np.float16)
@@ -134,27 +126,6 @@ def test_float16_converts_exactly_without_the_instructions_for_it():
     edges = np.array([65519.996, 65520, 1e30, np.inf, -np.inf, np.nan, 1e-30], np.float32)
     floats = np.concatenate([sizes, ties, np.nextafter(ties, 0), np.nextafter(ties, 1e9), edges])
     check_node("Cast", floats, to=10, **options)
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({"cgroup": "0::/\n", "cpu.max": "max 100000\n"}, None),
-        ({"cgroup": "0::/\n", "cpu.max": "50000 100000\n"}, 1),
-        ({"cgroup": "0::/a/b\n", "a/cpu.max": "100000 100000\n", "a/b/cpu.max": "max 1\n"}, 1),
-        ({"cgroup": "0::/\n", "cpu.max": "150000 100000\n"}, 2),
-        ({"cgroup": "3:cpu,cpuacct:/docker/x\n", "cpu/cpu.cfs_quota_us": "100000\n"}, 1),
-        ({"cgroup": "3:cpu,cpuacct:/\n", "cpu/cpu.cfs_quota_us": "-1\n"}, None),
-        ({"cgroup": "3:cpuset:/\nnonsense\n", "cpu/cpu.cfs_quota_us": "100000\n"}, None),
-    ],
-)
-def test_a_containers_cpu_quota_limits_the_cores_in_use(tmp_path, files, cores):
-    for name, text in {"cpu/cpu.cfs_period_us": "100000\n", **files}.items():
-        path = tmp_path / ("proc/self" if name == "cgroup" else "sys/fs/cgroup") / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-    every = len(os.sched_getaffinity(0))
-    assert c_library.usable_cores(bytes(tmp_path)) == min(cores or every, every)
 
 
 @pytest.mark.emulated
