@@ -152,6 +152,11 @@ def assert_on_tvm(session, *, but=()):
     assert any(node.provider == "tvm" for node in nodes), "no node ran on TVM"
 
 
+def strategies(session):
+    """The strategy of each kernel call, in order."""
+    return [call.strategy for call in session.report().calls]
+
+
 def check(model, *runs, exact=False, tolerance=None, on_cpu=None, threads=2, **provider_options):
     """Run each dict of feeds on one TVM session and on the CPU provider, and compare.
 

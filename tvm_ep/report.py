@@ -28,6 +28,7 @@ class Call:
     nanoseconds: int | None = None
     flops: int | None = None
     bytes: int | None = None
+    strategy: str = ""  # how the kernel works, such as "winograd" or "squares"
 
 
 @dataclass(frozen=True)

@@ -162,7 +162,7 @@ def _peak(threads: int) -> Peak:
 
 
 def _is_float32_product(workload: str) -> bool:
-    return "float32" in workload.split()
+    return "float32" in workload.split() and not workload.startswith(("loops", "top_k"))
 
 
 def _suggest_precision(kernels: Sequence[KernelProfile]) -> None:

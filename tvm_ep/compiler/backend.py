@@ -1,18 +1,73 @@
-"""What the compiler asks of a backend, which turns steps into kernels for one kind of device."""
+"""What the compiler asks of a backend, which schedules steps for one kind of device."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 from tvm_ep.compiler.ir.computation import Computation
 from tvm_ep.compiler.ir.graph import Graph, current
 from tvm_ep.compiler.ir.sizes import Axis, Size
-from tvm_ep.runtime.tuning.knobs import SPACES
+from tvm_ep.runtime.tuning.knobs import SPACES, STRATEGIES
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
+
+T = TypeVar("T")
+C = TypeVar("C", bound=Computation)
+
+
+@dataclass(frozen=True)
+class Schedule(Generic[C]):
+    """How a kind of computation is carried out. Every choice is made by the time that it exists."""
+
+    strategy: ClassVar[str]  # its name in the report
+
+    def work(self, computation: C) -> Size:
+        """The rough cost, in multiply-adds. Zero makes it run as a single task."""
+        return 0
+
+    def emit(self, code: CodeWriter, computation: C) -> None:
+        """Writes the code of one task."""
+        raise NotImplementedError
+
+    def offered_for(self, computation: C, is_favoured: bool = True) -> Offer[Scheduled]:
+        return Offer(self.strategy, lambda: Scheduled(computation, self), is_favoured)
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    """A computation, and the schedule by which it is carried out."""
+
+    computation: Computation
+    schedule: Schedule[Any]
+
+    def emit(self, code: CodeWriter) -> None:
+        self.schedule.emit(code, self.computation)
+
+
+@dataclass(frozen=True)
+class Kernel(Computation):
+    @property
+    def work(self) -> Size:
+        return 0
+
+    @property
+    def workload(self) -> str:
+        return ""
+
+    def emit(self, code: CodeWriter) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Offer(Generic[T]):
+    """A strategy that would give right answers. `carry_out` is called only if it is chosen."""
+
+    strategy: str
+    carry_out: Callable[[], T]
+    is_favoured: bool = True  # by the cost model
 
 
 @dataclass(frozen=True)
@@ -21,49 +76,41 @@ class Knobs:
 
     workload: str
 
+    @staticmethod
+    def of(workload: str) -> Knobs:
+        """Also counts the steps that are added from now on as that workload's."""
+        current().workload = workload
+        return Knobs(workload)
+
     def get(self, knob: str, candidates: Iterable[int] | None = None) -> int | None:
         """None leaves it to the cost model. By default any value of the knob is a candidate."""
         graph, space = current(), SPACES.get(self.workload.partition(" ")[0], {})
         values = tuple(space.get(knob, ()) if candidates is None else candidates)
-        if len(values) > 1:
+        if len(values) > 1 and knob in space:
             graph.candidates.setdefault(self.workload, {})[knob] = values
         value = graph.settings.knobs.get(graph.settings.key_of(self.workload), {}).get(knob)
         return value if value in values else None
 
-
-@dataclass(frozen=True)
-class Kernel(Computation):
-    """A computation, and a way to carry it out."""
-
-    @property
-    def work(self) -> Size:
-        """Its rough cost, in multiply-adds. Zero makes it run as a single task."""
-        return 0
-
-    @property
-    def workload(self) -> str:
-        """Its key in a tuning log, or "" if it has no knobs."""
-        return ""
-
-    def emit(self, code: CodeWriter) -> None:
-        """Writes the code of one task."""
-        raise NotImplementedError
+    def choose(self, offers: Iterable[Offer[T] | None]) -> T:
+        """Carries out the offer that the record names, or else the first that is favoured."""
+        by_number = {STRATEGIES.index(offer.strategy): offer for offer in offers if offer}
+        if (asked := self.get("strategy", by_number)) is not None:
+            return by_number[asked].carry_out()
+        return next(offer for offer in by_number.values() if offer.is_favoured).carry_out()
 
 
 class Backend(Protocol):
-    """Its three passes stand between the shared ones, in `pipeline.passes_for`."""
-
     def decline(self, computation: Computation) -> str:
         """Why ORT would be much faster at it, or "". This must not import TVM."""
 
     def choose_algorithms(self, graph: Graph) -> None:
-        """Replaces each `TensorOperation` with steps over indices."""
+        """Replaces each `TensorOperation` with steps over indices.
 
-    def schedule(self, graph: Graph) -> None:
-        """Chooses tiles and packs operands, before tensors are laid out."""
+        It also schedules each step that packs an operand, since tensors are laid out after this.
+        """
 
-    def build(self, graph: Graph) -> None:
-        """Leaves a `Kernel` in every step."""
+    def kernel_for(self, computation: Computation) -> Scheduled:
+        """Schedules any other step, once the layout has given its reads their offsets."""
 
 
 def describe(family: str, dtype: str, **extents: Axis | Size) -> str:

@@ -33,18 +33,16 @@ def passes_for(backend: Backend) -> tuple[Callable[[Graph], None], ...]:
         move_scales,  # before pruning, as it reads scales and zero points that nothing else may
         prune,
         restrict,
-        backend.choose_algorithms,
         prune,
         scatter_into_outputs,
-        fuse_epilogues,
         fuse,
-        backend.schedule,
+        backend.choose_algorithms,
         prune,  # weights are now packed at load
+        fuse_epilogues,
         lay_out,
         prune,  # views are now read through
         inline,
         update_in_place,
-        backend.build,
     )
 
 
@@ -70,7 +68,7 @@ def compile_program(
 
     for number, graph in enumerate(graphs):
         optimise(graph, f"partition{number}")
-    return generate(graphs, settings, progress or (lambda done, count: None))
+    return generate(graphs, BACKEND, settings, progress or (lambda done, count: None))
 
 
 def optimise(graph: Graph, name: str = "graph") -> None:

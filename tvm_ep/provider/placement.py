@@ -101,10 +101,10 @@ def report(placement: Placement, partitions: Sequence[Partition], builder: Build
 
 
 def _call(call: KernelCall, table: Array | None) -> Call:
-    if table is None or call.profile_slot is None:
-        return Call(call.symbol, call.nodes, call.workload)
-    nanoseconds, flops, touched = table[call.profile_slot : call.profile_slot + 3].tolist()
-    return Call(call.symbol, call.nodes, call.workload, nanoseconds, flops, touched)
+    nanoseconds = flops = touched = None
+    if table is not None and call.profile_slot is not None:
+        nanoseconds, flops, touched = table[call.profile_slot : call.profile_slot + 3].tolist()
+    return Call(call.symbol, call.nodes, call.workload, nanoseconds, flops, touched, call.strategy)
 
 
 def _on_tvm(nodes: Sequence[onnx.NodeProto]) -> Iterator[NodePlacement]:

@@ -27,6 +27,20 @@ def test_attention_with_a_scale_and_a_mask_is_one_kernel():
     assert call >= {"scores", "scaled", "masked", "weights", "y"}
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(1, "n"), (1, 40), (2, "n"), (1, 1)])
+def test_attention_with_a_fixed_count_of_queries_is_one_kernel(queries, keys):
+    model = parse(
+        f"""g (float[2, 4, {queries}, 16] q, float[2, 4, {keys}, 16] k, float[2, 4, {keys}, 16] v)
+              => (y) {{
+            turned = Transpose<perm=[0, 1, 3, 2]>(k)  products = MatMul(q, turned)
+            scores = Mul(products, scale)  weights = Softmax(scores)  y = MatMul(weights, v) }}""",
+        scale=np.float32(0.25),
+    )
+    count = 77 if keys == "n" else keys
+    feeds = {"q": random(2, 4, queries, 16)} | {name: random(2, 4, count, 16) for name in "kv"}
+    assert len(nodes_by_call(check(model, feeds))) == 1
+
+
 def test_a_layer_norm_is_one_kernel():
     model = parse(
         """g (float[n, 70] x) => (y) {

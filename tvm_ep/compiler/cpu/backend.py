@@ -1,7 +1,10 @@
 """The CPU backend: which algorithm, and then which kernel, each step gets."""
 
-from tvm_ep.compiler.backend import Kernel, Knobs
-from tvm_ep.compiler.cpu import zero_points
+from dataclasses import dataclass
+from typing import Any
+
+from tvm_ep.compiler.backend import Kernel, Knobs, Schedule, Scheduled
+from tvm_ep.compiler.cpu import top_k, zero_points
 from tvm_ep.compiler.cpu.attention.attention import BlockedAttention
 from tvm_ep.compiler.cpu.attention.softmax import RowSoftmax
 from tvm_ep.compiler.cpu.convolution import convolution
@@ -9,14 +12,14 @@ from tvm_ep.compiler.cpu.convolution.channel_order import use_planar_kernels
 from tvm_ep.compiler.cpu.declining import reason_to_decline
 from tvm_ep.compiler.cpu.kernel import TiledKernel
 from tvm_ep.compiler.cpu.linear_attention import StripsThroughTime
-from tvm_ep.compiler.cpu.loops.loops import SerialCheck, SerialUpdate, VectorLoops
+from tvm_ep.compiler.cpu.loops import loops
+from tvm_ep.compiler.cpu.loops.serial import SerialCheck, SerialUpdate
 from tvm_ep.compiler.cpu.matmul import matmul
 from tvm_ep.compiler.cpu.matmul.gemm import Gemm
 from tvm_ep.compiler.cpu.matmul.streamed_gemm import streamed_if_better
 from tvm_ep.compiler.cpu.recurrent import TimeLoop
 from tvm_ep.compiler.cpu.state import CopyUnlessInPlace, RowCopy
 from tvm_ep.compiler.cpu.target import resolve_target
-from tvm_ep.compiler.cpu.top_k import InsertionTopK
 from tvm_ep.compiler.ir.attention import Attention, Softmax
 from tvm_ep.compiler.ir.computation import Computation
 from tvm_ep.compiler.ir.graph import Graph, Tensor, TensorOperation
@@ -25,23 +28,34 @@ from tvm_ep.compiler.ir.loops import Check, Loops, Update
 from tvm_ep.compiler.ir.products import Convolution, Exact, MatMul, TransposedConvolution
 from tvm_ep.compiler.ir.quantised import BlockedMatMul
 from tvm_ep.compiler.ir.recurrence import Recurrence
+from tvm_ep.compiler.ir.sizes import Size
 from tvm_ep.compiler.ir.state import CarryOver, StoreRows
 from tvm_ep.compiler.ir.term import parts
 from tvm_ep.compiler.ir.top_k import TopK
 
 _KERNELS: dict[type[Computation], type[Kernel]] = {
     Attention: BlockedAttention,
-    CarryOver: CopyUnlessInPlace,
-    Check: SerialCheck,
-    LinearAttention: StripsThroughTime,
-    Loops: VectorLoops,
     Recurrence: TimeLoop,
     Softmax: RowSoftmax,
-    StoreRows: RowCopy,
-    TopK: InsertionTopK,
-    Update: SerialUpdate,
 }
-"""Each kernel extends the computation that it carries out."""
+
+_ONLY_SCHEDULES: dict[type[Computation], Schedule[Any]] = {
+    Check: SerialCheck(),
+    LinearAttention: StripsThroughTime(),
+    StoreRows: RowCopy(),
+    Update: SerialUpdate(),
+}
+
+
+@dataclass(frozen=True)
+class _OwnSchedule(Schedule[Kernel]):
+    strategy = "own"
+
+    def work(self, computation: Kernel) -> Size:
+        return _kernel_for(computation).work
+
+    def emit(self, code: Any, computation: Kernel) -> None:
+        computation.emit(code)
 
 
 class CpuBackend:
@@ -55,23 +69,31 @@ class CpuBackend:
                 graph.define(step.writes[0], _by_algorithm, step.computation)
             else:
                 graph.steps.append(step)
-
-    def schedule(self, graph: Graph) -> None:
         target, inputs = resolve_target(graph.settings.target), set(graph.inputs)
         for step in graph.rebuilding():
             if step.inverse and inputs.issuperset(step.reads):
                 inputs.update(step.writes)
+            if not isinstance(step.computation, (Kernel, *_KERNELS)):
+                graph.steps.append(step)
+                continue
             kernel = _kernel_for(step.computation)
             if isinstance(kernel, Gemm):
                 kernel = streamed_if_better(kernel, inputs)
             if isinstance(kernel, TiledKernel):
-                graph.add(kernel.scheduled(target, Knobs(kernel.workload)))
-            else:
-                graph.add(step.computation)
+                kernel = kernel.scheduled(target, Knobs.of(kernel.workload))
+            graph.add(kernel, _OwnSchedule())
 
-    def build(self, graph: Graph) -> None:
-        for step in graph.rebuilding():
-            graph.add(_kernel_for(step.computation))
+    def kernel_for(self, computation: Computation) -> Scheduled:
+        match computation:
+            case CarryOver():
+                return Scheduled(
+                    computation, CopyUnlessInPlace(loops.untuned_kernel_for(computation))
+                )
+            case Loops():
+                return loops.kernel_for(computation)
+            case TopK():
+                return top_k.kernel_for(computation)
+        return Scheduled(computation, _ONLY_SCHEDULES[type(computation)])
 
 
 def _kernel_for(computation: Computation) -> Kernel:

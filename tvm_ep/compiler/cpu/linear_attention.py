@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tvm_ep.compiler.backend import Kernel
+from tvm_ep.compiler.backend import Schedule
 from tvm_ep.compiler.ir.expr import Expr, Pointer, below, const, fma
 from tvm_ep.compiler.ir.linear_attention import LinearAttention
 from tvm_ep.compiler.ir.sizes import Size, minimum, product
@@ -24,22 +24,25 @@ _COST_OF_A_COPY = 24  # in multiply-adds: a state has left the cache since the l
 
 
 @dataclass(frozen=True)
-class StripsThroughTime(LinearAttention, Kernel):
-    @property
-    def work(self) -> Size:
-        return self.flops // 2 + product(axis.extent for axis in self.nest) * _COST_OF_A_COPY
+class StripsThroughTime(Schedule[LinearAttention]):
+    strategy = "strips through time"
 
-    def emit(self, code: CodeWriter) -> None:
+    def work(self, attention: LinearAttention) -> Size:
+        return (
+            attention.flops // 2 + product(axis.extent for axis in attention.nest) * _COST_OF_A_COPY
+        )
+
+    def emit(self, code: CodeWriter, attention: LinearAttention) -> None:
         width = code.lanes * max(code.target.registers // _REGISTERS_FOR_A_VECTOR, 1)
-        memory = code.scratch(self.value.dtype, self.depth.extent * width)
-        whole = self.feature.extent // width
-        rest = self.feature.extent - whole * width
+        memory = code.scratch(attention.value.dtype, attention.depth.extent * width)
+        whole = attention.feature.extent // width
+        rest = attention.feature.extent - whole * width
         with (
             code.flushing_denormals(),  # a state decays towards them
-            code.shared([self.head.extent], whole + minimum(rest, 1), split_runs=True) as part,
+            code.shared([attention.head.extent], whole + minimum(rest, 1), split_runs=True) as part,
         ):
             (head,), first, count = part
-            own = substitute(self, {self.head: head})
+            own = substitute(attention, {attention.head: head})
             with code.loop(count, first) as strip:
                 for length, is_taken in (
                     (minimum(width, whole * width), below(strip, whole)),

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tvm_ep.compiler.ir.graph import current
 from tvm_ep.compiler.tvm_import import import_tvm
 from tvm_ep.errors import OptionError
 from tvm_ep.runtime.host import cpu
@@ -98,6 +99,11 @@ def resolve_target(text: str = "") -> Target:
             hint = f"did you mean '{nearest[0]}'?" if nearest else f"name one, {EXAMPLES}"
             raise OptionError(f"target '{text}': unknown CPU '{name}'; {hint}")
         return _restricted(architecture, name, given.attributes)
+
+
+def current_target() -> Target:
+    """That of the graph which is being compiled."""
+    return resolve_target(current().settings.target)
 
 
 def target_for(host: cpu.Cpu, llvm_name: str, attributes: tuple[str, ...] = ()) -> Target:

@@ -147,6 +147,9 @@ class Step:
     branch: Branch = ()
     # Of a step that only rearranges a tensor: where the element at an index of that tensor lands.
     inverse: Callable[[Sequence[Size]], Shape] | None = None
+    # A backend's. The passes only carry it along, and keep the tensors that it reads in memory.
+    schedule: Any = None
+    workload: str = ""  # the key of its tuning record, or of that of the kernel that it serves
 
     @computed_once
     def writes(self) -> tuple[Tensor, ...]:
@@ -154,7 +157,7 @@ class Step:
 
     @computed_once
     def reads(self) -> tuple[Tensor, ...]:
-        used = [load.tensor for load in loads(self.computation)]
+        used = [load.tensor for load in loads((self.computation, self.schedule))]
         used += [flag for flag, _ in self.branch]
         if isinstance(self.computation, TensorOperation):
             used += _tensors_in(self.computation)
@@ -178,13 +181,14 @@ class Graph:
     # What a new step is attributed to.
     nodes: tuple[str, ...] = ()
     branch: Branch = ()
+    workload: str = ""
     remarks: list[str] = field(default_factory=list)  # for the report
     # What the backend has chosen among, by workload and then by knob.
     candidates: dict[str, dict[str, tuple[int, ...]]] = field(default_factory=dict)
     _made: dict[Hashable, Any] = field(default_factory=dict)
 
-    def add(self, computation: Computation) -> None:
-        self.steps.append(Step(computation, self.nodes, self.branch))
+    def add(self, computation: Computation, schedule: Any = None) -> None:
+        self.steps.append(Step(computation, self.nodes, self.branch, None, schedule, self.workload))
 
     def define(self, result: Tensor, make: Callable[[T], Tensor], argument: T) -> None:
         """Adds the steps of `make(argument)`, which write `result` in place of what it returns."""
@@ -229,7 +233,7 @@ class Graph:
         """Takes the steps out and yields them in turn, for a pass that adds each one back."""
         steps, self.steps = self.steps, []
         for step in steps:
-            self.nodes, self.branch = step.nodes, step.branch
+            self.nodes, self.branch, self.workload = step.nodes, step.branch, step.workload
             self.sizes.is_reached = None if step.branch else 1
             yield step
 
@@ -242,7 +246,8 @@ class Graph:
             _current.reset(token)
 
     def __str__(self) -> str:
-        return "\n".join(f"{list(step.nodes)}\n    {step.computation}" for step in self.steps)
+        lines = (f"{list(s.nodes)}\n    {s.computation}\n    {s.schedule}" for s in self.steps)
+        return "\n".join(lines)
 
 
 _current: ContextVar[Graph] = ContextVar("graph")

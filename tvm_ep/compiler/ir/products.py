@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tvm_ep.compiler.ir.assumptions import simpler
 from tvm_ep.compiler.ir.computation import Computation, Row
-from tvm_ep.compiler.ir.expr import TRUE, Expr
+from tvm_ep.compiler.ir.expr import TRUE, Expr, accumulator
 from tvm_ep.compiler.ir.graph import Tensor, TensorOperation, current, sizes
-from tvm_ep.compiler.ir.sizes import Axis, Size, product
+from tvm_ep.compiler.ir.sizes import Axis, Size, product, unravel
+from tvm_ep.compiler.ir.tensors import broadcast_reader
 from tvm_ep.compiler.ir.windows import Window
 
 
@@ -70,6 +72,22 @@ class Product(Computation):
     @property
     def flops(self) -> Size:
         return 2 * product(axis.extent for axis in (*self.nest, self.tap, self.depth))
+
+
+def as_product(a: Tensor, b: Tensor, result: Tensor) -> Product:
+    """The product of two stacks of matrices that broadcast, over indices."""
+    stack, inner = result.shape[:-2], simpler(a.shape[-1], b.shape[-2])
+    left, right = (broadcast_reader(x, (*stack, *x.shape[-2:])) for x in (a, b))
+    # Trailing axes of the stack over which b does not change are just more rows.
+    own = len(stack)
+    while own and (own <= len(stack) + 2 - b.rank or b.shape[own - len(stack) - 3] == 1):
+        own -= 1
+    tall = (*stack[own:], a.shape[-2])
+    batch, row, column, depth = map(Axis, (product(stack[:own]), product(tall), b.shape[-1], inner))
+    index = (*unravel(batch, stack[:own]), *unravel(row, tall))
+    operands = Row(left((*index, depth)), depth), Row(right((*index[:-1], depth, column)))
+    axes = batch, row, column, Axis(1), depth
+    return Product(result[(*index, column)], accumulator(result.dtype), *axes, *operands)
 
 
 def matmul(a: Tensor, b: Tensor, exact: Exact | None = None) -> Tensor:

@@ -25,14 +25,19 @@ def fuse_epilogues(graph: Graph) -> None:
     replaced: dict[Step, Step | None] = {}
     for step in graph.steps:
         if step.computation.takes_epilogue:
-            absorbed, fused = _grow(step, uses, replaced)
+            absorbed, fused = with_epilogue(step, uses, replaced)
             # It runs where its last step did, by when all that the epilogue reads is ready.
             replaced |= dict.fromkeys(absorbed[:-1]) | {absorbed[-1]: fused}
     graph.replace(replaced)
 
 
-def _grow(start: Step, uses: Uses, taken: dict[Step, Step | None]) -> tuple[list[Step], Step]:
-    """Follows the readers in order, and ends at the last one that leaves a single live result."""
+def with_epilogue(
+    start: Step, uses: Uses, taken: dict[Step, Step | None]
+) -> tuple[list[Step], Step]:
+    """The steps that become one, `start` first, and that one. None of them is among the `taken`.
+
+    It follows the readers in order, and ends at the last one that leaves a single live result.
+    """
     members: dict[Tensor, tuple[Load, Expr]] = {
         start.writes[0]: (Load.of(start.computation.store), start.computation.value)
     }
@@ -57,8 +62,8 @@ def _grow(start: Step, uses: Uses, taken: dict[Step, Step | None]) -> tuple[list
         waiting.remove(step)
         # A trailing view costs nothing where it is, unless it would be a copy into an output.
         if not waiting and (not step.inverse or result in uses.pinned):
-            kernel = dataclasses.replace(start.computation, store=result[index], value=value)
-            best = steps.copy(), Step(kernel, joined(*steps), start.branch)
+            fused = dataclasses.replace(start.computation, store=result[index], value=value)
+            best = steps.copy(), dataclasses.replace(start, computation=fused, nodes=joined(*steps))
         waiting.update(uses.readers[result])
     return best
 

@@ -4,6 +4,7 @@ A reduction goes in too, if it can be hoisted out of the inner loops. That makes
 layer norm or an RMS norm, however it was spelt.
 """
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -52,7 +53,8 @@ class _Group:
 def inline(graph: Graph) -> None:
     uses = Uses(graph)
     pinned = uses.pinned.union(
-        row.tensor for step in graph.steps for row in rows_within(step.computation)
+        (row.tensor for step in graph.steps for row in rows_within(step.computation)),
+        (load.tensor for step in graph.steps for load in loads(step.schedule)),
     )
     accesses_of: dict[Tensor, set[tuple[_Group, Load, _Context]]] = defaultdict(set)
     groups: list[_Group] = []
@@ -170,5 +172,7 @@ def _fused(group: _Group) -> Step:
     def replace(term: Term, visit: Callable[[Any], Any]) -> Any:
         return visit(group.values[term]) if term in group.values else None
 
-    kernel = rewrite(group.root.computation, replace)
-    return Step(kernel, joined(*reversed(group.members), group.root), group.root.branch)
+    root, members = group.root, group.members[::-1]
+    workload = next((step.workload for step in (root, *members) if step.workload), "")
+    computation, nodes = rewrite(root.computation, replace), joined(*members, root)
+    return dataclasses.replace(root, computation=computation, nodes=nodes, workload=workload)

@@ -49,10 +49,10 @@ def lay_out(graph: Graph) -> None:
             )
         return Row(copies[key][index], axis)
 
-    def with_dense_operands(kernel: Computation) -> Computation:
-        lane = kernel.nest[-1]
-        dense = {load: make_dense(Row(load), lane).element for load in _gathered(kernel)}
-        return dataclasses.replace(kernel, value=replace_terms(kernel.value, dense))
+    def with_dense_operands(computation: Computation) -> Computation:
+        lane = computation.nest[-1]
+        dense = {load: make_dense(Row(load), lane).element for load in _gathered(computation)}
+        return dataclasses.replace(computation, value=replace_terms(computation.value, dense))
 
     for output in graph.outputs:
         output.order = tuple(range(output.rank))
@@ -60,37 +60,37 @@ def lay_out(graph: Graph) -> None:
         rows: dict[str, Any] = {
             name: make_dense(r, r.axis) for name, r in step.computation.rows.items() if r.axis
         }
-        kernel = redirect_loads(dataclasses.replace(step.computation, **rows), views)
+        computation = redirect_loads(dataclasses.replace(step.computation, **rows), views)
         result = step.writes[0]
         is_free = result.order is None and result not in uses.pinned
-        if uses.is_definition(step) and is_free and _is_view(kernel.value):
+        if uses.is_definition(step) and is_free and _is_view(computation.value):
             views[result] = functools.partial(
-                value_at, dataclasses.replace(step, computation=kernel)
+                value_at, dataclasses.replace(step, computation=computation)
             )
             continue
-        kernel = _ordered(kernel)
-        if not _has_lanes(kernel):
-            graph.add(kernel)
-        elif kernel.takes_epilogue and len(step.writes) == len(uses.writers[result]) == 1:
-            _add_with_dense_store(graph, with_dense_operands(kernel))
+        computation, schedule = _ordered(computation), redirect_loads(step.schedule, views)
+        if not _has_lanes(computation):
+            graph.add(computation, schedule)
+        elif computation.takes_epilogue and len(step.writes) == len(uses.writers[result]) == 1:
+            _add_with_dense_store(graph, with_dense_operands(computation), schedule)
         else:
-            graph.add(with_dense_operands(kernel))
+            graph.add(with_dense_operands(computation), schedule)
 
 
-def _has_lanes(kernel: Computation) -> bool:
+def _has_lanes(computation: Computation) -> bool:
     """Whether a kernel computes vectors along its last axis, and enough of them to matter."""
-    if not (kernel.takes_epilogue or isinstance(kernel, Loops)) or not kernel.nest:
+    if not (computation.takes_epilogue or isinstance(computation, Loops)) or not computation.nest:
         return False
-    is_large = bounds(kernel.result.size)[1] >= _WORTH_A_COPY
-    return is_large and bounds(kernel.nest[-1].extent)[1] >= _FEWEST_LANES
+    is_large = bounds(computation.result.size)[1] >= _WORTH_A_COPY
+    return is_large and bounds(computation.nest[-1].extent)[1] >= _FEWEST_LANES
 
 
-def _gathered(kernel: Computation) -> list[Load]:
+def _gathered(computation: Computation) -> list[Load]:
     """The large operands that lie across the kernel's vectors, and could be copied to lie along."""
-    lane, size = kernel.nest[-1], typical(product(axis.extent for axis in kernel.nest))
-    axes = kernel.store.axes
-    large = [load for load in loads(kernel.value) if lane in load.axes and axes <= load.axes]
-    if isinstance(kernel, Loops) and not any(_is_dense(load, lane) for load in large):
+    lane, size = computation.nest[-1], typical(product(axis.extent for axis in computation.nest))
+    axes = computation.store.axes
+    large = [load for load in loads(computation.value) if lane in load.axes and axes <= load.axes]
+    if isinstance(computation, Loops) and not any(_is_dense(load, lane) for load in large):
         return []  # the loops themselves transpose
     return [
         load
@@ -109,14 +109,14 @@ def _could_be_dense(load: Load, axis: Axis) -> bool:
     return bool(moving) and stride(ravel(*zip(*moving, strict=True)), axis) == 1
 
 
-def _add_with_dense_store(graph: Graph, kernel: Computation) -> None:
+def _add_with_dense_store(graph: Graph, computation: Computation, schedule: object) -> None:
     """Adds a kernel, and a copy if its result has a given order that lies across its vectors."""
-    store, result, lane = Load.of(kernel.store), kernel.result, kernel.nest[-1]
+    store, result, lane = Load.of(computation.store), computation.result, computation.nest[-1]
     if _is_dense(store, lane) or not _could_be_dense(store, lane):
-        graph.add(kernel)
+        graph.add(computation, schedule)
         return
     made, at = Tensor(result.shape, result.dtype), new_index(result.shape)
-    graph.add(_ordered(dataclasses.replace(kernel, store=made[store.index])))
+    graph.add(_ordered(dataclasses.replace(computation, store=made[store.index])), schedule)
     graph.add(_ordered(Loops(result[at], made[at], axes_in(at))))
 
 
@@ -134,20 +134,27 @@ def _is_dense(element: Expr, axis: Axis) -> bool:
     return isinstance(element, Load) and (axis.extent == 1 or stride(element.offset, axis) == 1)
 
 
-def _ordered(kernel: Computation) -> Computation:
+def _ordered(computation: Computation) -> Computation:
     """Orders a loop nest by its weightiest operand, and its new tensors by the kernel's axes."""
-    if isinstance(kernel, Loops):
-        guides = loads(kernel.value) if kernel.result.order is None else [Load.of(kernel.store)]
+    if isinstance(computation, Loops):
+        guides = (
+            loads(computation.value)
+            if computation.result.order is None
+            else [Load.of(computation.store)]
+        )
         if guide := max(guides, key=_weight, default=None):
-            kernel = dataclasses.replace(kernel, axes=_following(guide, kernel.axes))
-    for store in map(Load.of, kernel.stores):
+            computation = dataclasses.replace(computation, axes=_following(guide, computation.axes))
+    for store in map(Load.of, computation.stores):
         tensor, index = store.tensor, store.index
         if tensor.order is None:
-            depths = [[kernel.nest.index(a) for a in axes_of(i) if a in kernel.nest] for i in index]
+            depths = [
+                [computation.nest.index(a) for a in axes_of(i) if a in computation.nest]
+                for i in index
+            ]
             tensor.order = tuple(
                 sorted(range(tensor.rank), key=lambda n: max(depths[n], default=-1))
             )
-    return kernel
+    return computation
 
 
 def _weight(load: Load) -> tuple[int, bool, int]:

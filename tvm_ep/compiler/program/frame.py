@@ -6,7 +6,7 @@ All such numbers live in the run's table. `plan` computes them, and both runners
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tvm_ep.compiler.backend import Kernel, Knobs
+from tvm_ep.compiler.backend import Backend, Knobs
 from tvm_ep.compiler.ir.graph import Graph, Step, Tensor
 from tvm_ep.compiler.ir.sizes import Size, Symbol, maximum, minimum
 from tvm_ep.compiler.passes.memory import Lifetime, plan_memory
@@ -45,17 +45,17 @@ class Launch:
 @dataclass(frozen=True)
 class _Prepared:
     step: Step
-    kernel: Kernel
     instance: Instance
+    work: Size
     tasks: Size
     scratch_bytes: Size  # of each task
 
 
 class Frame:
-    def __init__(self, graph: Graph, library: ObjectFiles) -> None:
+    def __init__(self, graph: Graph, backend: Backend, library: ObjectFiles) -> None:
         self.graph = graph
         with graph.building():
-            steps = [_prepare(step, library) for step in graph.steps]
+            steps = [_prepare(step, backend, library) for step in graph.steps]
         read = [tensor for step in graph.steps for tensor in step.reads]
         self.weights: list[Recipe] = list(
             dict.fromkeys(tensor.recipe for tensor in read if tensor.is_weight and tensor.recipe)
@@ -116,42 +116,42 @@ class Frame:
 
     def _launch(self, each: _Prepared, kernel: int) -> Launch:
         scratch = Argument(self._slot(self._offsets.get(each.step, 0)), _ARENA)
-        values = (each.scratch_bytes, each.kernel.work, *each.instance.arguments.values())
+        values = (each.scratch_bytes, each.work, *each.instance.arguments.values())
         branch = tuple((self._condition(flag), side) for flag, side in each.step.branch)
         profile_slot = 0
         if self.graph.settings.profile:
             profile_slot = len(self.table)
             touched = sum(t.size * t.itemsize for t in (*each.step.reads, *each.step.writes))
-            self.table += [0, each.kernel.flops, touched]
+            self.table += [0, each.step.computation.flops, touched]
         arguments = (scratch, *map(self._argument, values))
         return Launch(kernel, self._slot(each.tasks), profile_slot, arguments, branch)
 
     def _describe(self, each: _Prepared, launch: Launch) -> KernelCall:
-        workload = each.kernel.workload
+        workload = each.instance.workload
         key = self.graph.settings.key_of(workload)
         is_tuned = key in self.graph.settings.knobs
         slot = launch.profile_slot or None
         candidates = tuple(
             Candidates(*each) for each in self.graph.candidates.get(workload, {}).items()
         )
-        return KernelCall(each.instance.symbol, each.step.nodes, key, is_tuned, slot, candidates)
+        symbol, strategy = each.instance.symbol, each.instance.kernel.schedule.strategy
+        return KernelCall(symbol, each.step.nodes, key, is_tuned, slot, candidates, strategy)
 
 
-def _prepare(step: Step, library: ObjectFiles) -> _Prepared:
-    kernel = step.computation
-    assert isinstance(kernel, Kernel)
+def _prepare(step: Step, backend: Backend, library: ObjectFiles) -> _Prepared:
     try:
-        instance = instantiate(kernel)
+        instance = instantiate(step, backend)
         scratch_bytes = library.add_kernel(instance)
     except Exception as error:
         raise CompileError(
             f"could not generate code for the nodes {list(step.nodes)} ({error!r}); "
             "the option exclude_ops leaves them to ORT"
         ) from error
-    worthwhile = kernel.work // 2 ** (Knobs(kernel.workload).get("task_size") or _TASK_SIZE)
+    work = instance.kernel.schedule.work(step.computation)
+    worthwhile = work // 2 ** (Knobs(instance.workload).get("task_size") or _TASK_SIZE)
     tasks = (
         1
         if isinstance(worthwhile, int) and worthwhile < 2
         else maximum(minimum(minimum(worthwhile, MOST_TASKS), TASKS), 1)
     )
-    return _Prepared(step, kernel, instance, tasks, scratch_bytes)
+    return _Prepared(step, instance, work, tasks, scratch_bytes)

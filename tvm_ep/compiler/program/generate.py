@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from tvm_ep.compiler.backend import Backend
 from tvm_ep.compiler.cpu.target import resolve_target
 from tvm_ep.compiler.ir.graph import Graph
 from tvm_ep.compiler.program import graph_executor, virtual_machine
@@ -14,14 +15,17 @@ from tvm_ep.runtime.program.program import VM_BUILTINS, Entry, Port, Program
 
 
 def generate(
-    graphs: Sequence[Graph], settings: Settings, progress: Callable[[int, int], None]
+    graphs: Sequence[Graph],
+    backend: Backend,
+    settings: Settings,
+    progress: Callable[[int, int], None],
 ) -> Program:
     target, on_vm = resolve_target(settings.target), settings.executor == "vm"
     frames: dict[str, Frame] = {}
     with building_library(target) as library:
         for number, graph in enumerate(graphs):
             symbol = f"partition{number}"
-            frame = frames[symbol] = Frame(graph, library)
+            frame = frames[symbol] = Frame(graph, backend, library)
             main = () if on_vm else graph_executor.emit_main(frame, symbol, target)
             library.add_glue([emit_plan(frame, symbol, target), *main])
         builtins = (

@@ -11,12 +11,12 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from tvm_ep.compiler.backend import Kernel
+from tvm_ep.compiler.backend import Backend, Scheduled
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.expr import Expr, Load, Pointer
-from tvm_ep.compiler.ir.graph import Tensor
+from tvm_ep.compiler.ir.graph import Step, Tensor, current
 from tvm_ep.compiler.ir.sizes import (
     Monomial,
     Polynomial,
@@ -32,6 +32,8 @@ from tvm_ep.compiler.ir.sizes import (
 from tvm_ep.compiler.ir.term import Term, find, parts, replace_terms, rewrite
 from tvm_ep.compiler.tir.code import CodeWriter, Routine, symbol_for
 
+T = TypeVar("T")
+
 _COMMON_ARGUMENTS = 3  # come first: the scratch's address, its bytes for each task, and the work
 _MOST_SIZES_IN_A_SUM = 8  # a longer one, such as the width of many joined inputs, is one argument
 
@@ -46,7 +48,8 @@ class Instance:
     """A kernel over parameters, and what one step passes for them."""
 
     symbol: str
-    kernel: Kernel
+    kernel: Scheduled
+    workload: str
     arguments: dict[Symbol, Tensor | Size]
 
     def in_caller(self, size: Size) -> Size:
@@ -63,7 +66,23 @@ class TirFunction:
     scratch_bytes: Size = 0  # for each task
 
 
-def instantiate(kernel: Kernel) -> Instance:
+def instantiate(step: Step, backend: Backend) -> Instance:
+    """Equal steps without a schedule get one together, so a deep model costs no more analysis."""
+    graph, (general, arguments) = current(), _parameterised((step.computation, step.schedule))
+    text = _spell(general)
+    if step.schedule:
+        return Instance(symbol_for(text), Scheduled(*general), step.workload, arguments)
+
+    def schedule() -> tuple[Scheduled, str]:
+        graph.workload = step.workload
+        return backend.kernel_for(general[0]), graph.workload
+
+    kernel, workload = graph.once((text, step.workload), schedule)
+    return Instance(symbol_for(text + kernel.schedule.strategy), kernel, workload, arguments)
+
+
+def _parameterised(value: T) -> tuple[T, dict[Symbol, Tensor | Size]]:
+    """The value over parameters, and what each of them stands for."""
     parameters: dict[tuple[Tensor | Size, Tensor | None], Symbol] = {}
     starts: dict[Tensor, Size] = {}
 
@@ -93,9 +112,8 @@ def instantiate(kernel: Kernel) -> Instance:
         is_long = isinstance(size, Polynomial) and len(size.args) > _MOST_SIZES_IN_A_SUM
         return parameter(size, signed=bounds(size)[0] < 0) if is_long else visit(size)
 
-    general = rewrite(kernel, replace)
-    arguments = {symbol: argument for (argument, _), symbol in parameters.items()}
-    return Instance(symbol_for(_spell(general)), general, arguments)
+    general = rewrite(value, replace)
+    return general, {symbol: argument for (argument, _), symbol in parameters.items()}
 
 
 def _is_planned(size: Sym) -> bool:
@@ -114,7 +132,7 @@ def _by_moving_part(size: Size) -> dict[Monomial, Size]:
     return {moving: total(factors) for moving, factors in terms.items()}
 
 
-def _spell(kernel: Kernel) -> str:
+def _spell(kernel: object) -> str:
     """A text that only equal kernels share."""
     numbers: dict[Term, int] = {}
     lines: list[str] = []

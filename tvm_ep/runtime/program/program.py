@@ -82,6 +82,7 @@ class KernelCall:
     # operations and bytes touched in the three slots that start here.
     profile_slot: int | None = None
     candidates: tuple[Candidates, ...] = ()
+    strategy: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,13 @@
 """The knobs that a tuning record may set, by kernel family. Every value listed is valid."""
 
+STRATEGIES = (
+    *("packed", "streamed", "dot products", "scaled rows"),
+    *("vectors", "boxes", "short rows", "squares", "column reductions", "sliding window"),
+    *("all keys", "skipped keys", "selection", "insertion"),
+)
+"""What the values of the knob "strategy" stand for. Logs hold numbers, so add at the end."""
+
+_STRATEGY = {"strategy": tuple(range(len(STRATEGIES)))}
 _SPLIT = {"task_size": (14, 16, 18, 20, 22, 40)}  # a task has at least 2**n multiply-adds
 _OPERANDS = {"operands": (0, 1, 2)}  # float32, int16, bfloat16, where matmul_precision allows
 _GEMM = {
@@ -24,11 +32,13 @@ SPACES: dict[str, dict[str, tuple[int, ...]]] = {
         **_SPLIT,
     },
     "recurrent": {"vectors": (1, 2, 3, 4), **_SPLIT, **_OPERANDS},
+    "loops": _STRATEGY,
+    "top_k": _STRATEGY,
     "layer": {"precision": (0, 1, 2)},  # a node's own ceiling: highest, high or medium
     "partition": {"on_ort": (0, 1)},
 }
 
-LARGE_CHOICES = ("outputs", "operands", "few_queries", "task_size")
+LARGE_CHOICES = ("strategy", "outputs", "operands", "few_queries", "task_size")
 """Of an algorithm, an instruction or a split. The other knobs only size tiles, and gain less."""
 
 FOR_ONE_THREAD_COUNT = ("task_size", "on_ort")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.several_nodes import each
-from tests.support import check, check_node, parse, random
+from tests.support import check, check_node, parse, random, strategies
 
 
 def test_a_pool_of_channels_that_are_last_into_an_output():
@@ -35,7 +35,8 @@ def test_small_strides_and_reversal(length):
 def test_reductions_down_wide_columns():
     nodes = [f"{op}<keepdims=0>(x, axis)" for op in ("ReduceMean", "ReduceMax", "ReduceL2")]
     model = each("float[b, m, n] x", [*nodes, "ArgMin<axis=1>(x)"], axis=[1])
-    check(model, *({"x": random(*shape)} for shape in [(2, 43, 8300), (1, 5000, 3), (1, 1, 1)]))
+    runs = ({"x": random(*shape)} for shape in [(2, 43, 8300), (1, 5000, 3), (1, 1, 1)])
+    assert strategies(check(model, *runs)).count("column reductions") >= 3
 
 
 @pytest.mark.parametrize(("k", "largest"), [(1, 1), (50, 1), (300, 0)])
@@ -56,7 +57,7 @@ def test_rows_of_a_few_elements_share_a_vector(shape):
     columns = int(shape[-1])
     nodes = ["Softmax<axis=1>(x)", "Add(x, bias)", "Mul(x, weight)"]
     model = each(f"float[{shape}] x", nodes, bias=random(columns), weight=random(333, 1))
-    check(model, {"x": random(2, 333, columns)})
+    assert "short rows" in strategies(check(model, {"x": random(2, 333, columns)}))
 
 
 @pytest.mark.parametrize("columns", [1, 3])

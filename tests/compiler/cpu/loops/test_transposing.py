@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from tests.compiler.fuzz.trial import AVX2, SSE2
-from tests.support import check, check_node, node_model, parse, random
+from tests.support import check, check_node, node_model, parse, random, strategies
 
 SIDES = (0, 1, 3, 4, 7, 8, 13, 16, 37, 131, 300)
 
@@ -25,12 +25,13 @@ def test_free_sides_of_any_length(dtype, target):
     )
     (name,) = feeds
     runs = [{name: random(2, *sides, dtype=dtype)} for sides in itertools.product(SIDES, SIDES)]
-    check(model, *runs, exact=True, threads=3, target=target)
+    assert strategies(check(model, *runs, exact=True, threads=3, target=target)) == ["squares"]
 
 
 @pytest.mark.parametrize("sides", [(4, 900), (900, 4), (10, 900), (56, 56), (300, 517)])
 def test_fixed_sides(sides):
-    check_node("Transpose", random(2, *sides), perm=[0, 2, 1], exact=True)
+    session = check_node("Transpose", random(2, *sides), perm=[0, 2, 1], exact=True)
+    assert strategies(session) == ["short rows" if sides[0] == 4 else "squares"]
 
 
 def test_a_computed_value_with_free_sides():
@@ -38,7 +39,7 @@ def test_a_computed_value_with_free_sides():
         t = Transpose<perm=[0, 2, 1]>(x)
         y = Neg(t) }"""
     runs = [{"x": random(2, *sides)} for sides in itertools.product(SIDES, SIDES)]
-    check(parse(text), *runs, exact=True, threads=3)
+    assert strategies(check(parse(text), *runs, exact=True, threads=3)) == ["squares"]
 
 
 def test_rows_that_run_backwards():
@@ -46,4 +47,6 @@ def test_rows_that_run_backwards():
         r = Slice(x, start, end, axis, step)
         y = Transpose(r) }"""
     model = parse(text, start=[-1], end=[-9999], axis=[0], step=[-1])
-    check(model, *({"x": random(side, 200)} for side in (3, 9, 700)), exact=True)
+    assert strategies(
+        check(model, *({"x": random(side, 200)} for side in (3, 9, 700)), exact=True)
+    ) == ["squares"]

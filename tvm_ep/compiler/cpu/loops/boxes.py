@@ -2,35 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from tvm_ep.compiler.ir.expr import Expr, Guarded, IsNegative, const, operands_of
+from tvm_ep.compiler.ir.loops import Loops
 from tvm_ep.compiler.ir.sizes import Axis, Size, bounds, maximum, minimum, product, stride
 from tvm_ep.compiler.ir.term import replace_terms, substitute
 
 _LONG_RUN = 1024  # elements in a row; shorter parts are better written in one pass
 _LONG_ROW = 256  # for which a guard costs nothing
 
-Box = tuple[tuple[Expr, Expr], list[Axis]]
-"""A store and its value, and their axes."""
 
-
-def boxes(both: tuple[Expr, Expr], axes: Sequence[Axis]) -> Iterator[Box]:
-    """Along the innermost axis that has a guard, if the guard would be tested too often."""
+def cut_into_boxes(loops: Loops) -> list[Loops]:
+    """Cuts along the innermost axis that has a guard, unless that guard costs little."""
+    axes = loops.axes
     for number in reversed(range(len(axes))):
-        if _bound_on(both[1], axes[number]):
+        if _bound_on(loops.value, axes[number]):
             row = product(axis.extent for axis in axes[number + 1 :])
             if bounds(row)[1] < _LONG_ROW and bounds(row * axes[number].extent)[1] >= _LONG_RUN:
-                yield from _cut(both, list(axes), number)
-                return
+                return list(_cut(loops, number))
             break
-    yield both, list(axes)
+    return []
 
 
-def _cut(both: tuple[Expr, Expr], axes: list[Axis], number: int) -> Iterator[Box]:
-    axis = axes[number]
-    if not (found := _bound_on(both[1], axis)):
-        yield both, axes
+def _cut(loops: Loops, number: int) -> Iterator[Loops]:
+    axis = loops.axes[number]
+    if not (found := _bound_on(loops.value, axis)):
+        yield loops
         return
     condition, edge, holds_before = found
     edge = minimum(maximum(edge, 0), axis.extent)
@@ -39,9 +37,10 @@ def _cut(both: tuple[Expr, Expr], axes: list[Axis], number: int) -> Iterator[Box
         (edge, axis.extent - edge, not holds_before),
     ):
         if length != 0:
-            part, own = Axis(length), replace_terms(both, {condition: const(holds, "bool")})
-            own_axes = [part if each is axis else each for each in axes]
-            yield from _cut(substitute(own, {axis: start + part}), own_axes, number)
+            own = replace_terms((loops.store, loops.value), {condition: const(holds, "bool")})
+            part = Axis(length)
+            own_axes = tuple(part if each is axis else each for each in loops.axes)
+            yield from _cut(Loops(*substitute(own, {axis: start + part}), own_axes), number)
 
 
 def _bound_on(value: Expr, axis: Axis) -> tuple[Expr, Size, bool] | None:

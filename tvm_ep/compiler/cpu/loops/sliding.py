@@ -7,11 +7,12 @@ line then need no mask, and overlapping windows share that first part of their w
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tvm_ep.compiler.backend import Offer, Scheduled
 from tvm_ep.compiler.cpu.loops.boxes import as_bound, conjuncts
+from tvm_ep.compiler.cpu.loops.schedule import LoopSchedule
 from tvm_ep.compiler.ir.axes import reads
 from tvm_ep.compiler.ir.expr import (
     TRUE,
@@ -24,6 +25,7 @@ from tvm_ep.compiler.ir.expr import (
     node,
     reductions,
 )
+from tvm_ep.compiler.ir.loops import Loops
 from tvm_ep.compiler.ir.sizes import Axis, Size, ceildiv, maximum, minimum, round_up, stride
 from tvm_ep.compiler.ir.term import replace_terms, substitute
 
@@ -35,41 +37,46 @@ _LINES_AT_ONCE = 8  # a load that straddles two stores just made would wait for 
 
 
 @dataclass(frozen=True)
-class SlidingWindow:
+class SlidingWindow(LoopSchedule):
+    strategy = "sliding window"
     reduction: Reduction
     taps: int
-    step: int  # from one output's window to the next
+    spacing: int  # from one output's window to the next
     column: Axis  # of the padded line
     first: Size  # of the columns that are not padding
     end: Size
     element: Expr  # the reduction of a column
 
     @staticmethod
-    def find(value: Expr, output: Axis) -> SlidingWindow | None:
-        """The value's one reduction, if it is such a window and has padding."""
-        if len(found := reductions(value)) != 1:
+    def offer(loops: Loops) -> Offer[Scheduled] | None:
+        """For a value whose one reduction is such a window, and has padding."""
+        found, output = reductions(loops.value), loops.axes[-1]
+        if len(found) != 1:
             return None
         kind, body, (*others, tap) = found[0].kind, found[0].body, found[0].over
         identity = identity_of(kind, body.dtype)
         if not isinstance(body, Guarded) or body.otherwise is not identity or len(reads(body)) != 1:
             return None
         offset, taps = reads(body)[0].offset, tap.extent
-        step = stride(offset, output)
-        if stride(offset, tap) != 1 or not (isinstance(step, int) and isinstance(taps, int)):
+        spacing = stride(offset, output)
+        if stride(offset, tap) != 1 or not (isinstance(spacing, int) and isinstance(taps, int)):
             return None
-        if not 0 < step <= taps <= _MOST_TAPS:
+        if not 0 < spacing <= taps <= _MOST_TAPS:
             return None
-        column = Axis(maximum((output.extent - 1) * step + taps, 0))
+        column = Axis(maximum((output.extent - 1) * spacing + taps, 0))
         parts = substitute((body.condition, body.then), {output: 0, tap: column})
-        if substitute(parts, {column: output * step + tap}) != (body.condition, body.then):
+        if substitute(parts, {column: output * spacing + tap}) != (body.condition, body.then):
             return None
         first, end, is_inside = _split_bounds(parts[0], column)
         element = guarded(is_inside, parts[1], identity)
         for other in others:
             element = _unrolled(kind, element, other)
-        return SlidingWindow(found[0], taps, step, column, first, end, element)
+        return SlidingWindow(found[0], taps, spacing, column, first, end, element).offered_for(
+            loops
+        )
 
-    def emit(self, code: CodeWriter, store: Expr, value: Expr, axes: Sequence[Axis]) -> None:
+    def emit(self, code: CodeWriter, loops: Loops) -> None:
+        store, value, axes = loops.store, loops.value, loops.axes
         *outer, line, output = axes if len(axes) > 1 else (Axis(1), *axes)
         kind, dtype = self.reduction.kind, self.reduction.dtype
         pitch = round_up(self.column.extent, 2 * code.lanes) + code.lanes  # to share no cache set
@@ -91,7 +98,7 @@ class SlidingWindow:
             with code.loop(lines) as i:
                 for j in code.masked_vectors(output.extent, code.lane(output.extent, code.lanes)):
                     tap = Axis(self.taps)
-                    element = staged[i * pitch + j * self.step + tap]
+                    element = staged[i * pitch + j * self.spacing + tap]
                     result = replace_terms(value, {self.reduction: _unrolled(kind, element, tap)})
                     code.store(*substitute((store, result), at | {line: top + i, output: j}))
 

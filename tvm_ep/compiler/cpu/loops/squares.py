@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,7 +13,7 @@ from tvm_ep.compiler.ir.sizes import Size, bounds, ceildiv, maximum, minimum
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
-NARROWEST = 4  # below it, gathering is cheaper than transposing
+SMALLEST_SIDE = 4  # below it, gathering is cheaper than transposing
 SQUARES_AHEAD = 2  # that are prefetched
 PART_BYTES = 16  # of a vector: x86's cheap shuffles stay within that many
 _NEAR, _FAR = 32, 128  # pitches
@@ -82,9 +81,13 @@ class Rectangle:
     @staticmethod
     def of(dtype: str, side: int, height: Size, width: Size, is_large: bool) -> Rectangle:
         """For the parts of a destination of that height and width."""
-        part = max(min(PART_BYTES // np.dtype(dtype).itemsize, side), NARROWEST)
+        part = max(min(PART_BYTES // np.dtype(dtype).itemsize, side), SMALLEST_SIDE)
         shapes = [
-            (a, b) for a in (16, 8, NARROWEST) if a <= part for b in (16, 8, 4) if a <= b <= side
+            (a, b)
+            for a in (16, 8, SMALLEST_SIDE)
+            if a <= part
+            for b in (16, 8, 4)
+            if a <= b <= side
         ]
         kinds = []
         for rows, columns in shapes:
@@ -100,7 +103,8 @@ class Rectangle:
         is_open = code.variable(lift(True, "bool"))
         pitches = source.pitch, destination.pitch
         are_far = below(_NEAR, minimum(*pitches)) & below(_FAR, maximum(*pitches))
-        for kind, is_far in (self.far_apart, True), *zip(self.kinds, itertools.repeat(False)):
+        for kind in (self.far_apart, *self.kinds):
+            is_far = kind is self.far_apart
             if kind:
                 fits = below(kind.side - 1, height) & below(kind.width - 1, width) & is_open
                 with code.when(fits & are_far if is_far else fits):
@@ -124,7 +128,8 @@ class Rectangle:
             ahead = minimum(i + SQUARES_AHEAD * kind.side, height - kind.side)
             with code.loop(ceildiv(width, kind.width)) as number:
                 j = code.index(minimum(number * kind.width, width - kind.width))
-                for rows, row, column in [(source, j, ahead), (destination, ahead, j)] * prefetches:
+                upcoming = [(source, j, ahead), (destination, ahead, j)] if prefetches else []
+                for rows, row, column in upcoming:
                     with code.when(below(_FAR, rows.pitch)), code.loop(kind.side) as down:
                         code.prefetch(rows.at(self.dtype, row + down, column).address)
                 corners = source.at(self.dtype, j, i), destination.at(self.dtype, i, j)
@@ -139,12 +144,12 @@ class Rectangle:
         is_tall = below(width, height)
         short, long = code.index(minimum(height, width)), code.index(maximum(height, width))
 
-        def steps(down: Size, across: Size) -> list[Size]:
-            """Of the outer loop, and of the inner."""
+        def strides(down: Size, across: Size) -> list[Size]:
+            """How far the outer loop moves, and how far the inner."""
             pairs = (across, down), (down, across)
             return [code.integer(where(is_tall, lift(a), b)) for a, b in pairs]
 
-        reading, writing = steps(1, source.pitch), steps(destination.pitch, 1)
+        reading, writing = strides(1, source.pitch), strides(destination.pitch, 1)
         with code.loop(short) as i, code.loop(long) as j:
             element = source.at(self.dtype, 0, i * reading[0] + j * reading[1])[0]
             code.store(destination.at(self.dtype, 0, i * writing[0] + j * writing[1])[0], element)

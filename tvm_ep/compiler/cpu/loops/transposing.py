@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tvm_ep.compiler.backend import Offer, Scheduled
+from tvm_ep.compiler.cpu.loops.schedule import LoopSchedule
 from tvm_ep.compiler.cpu.loops.squares import (
-    NARROWEST,
     PART_BYTES,
+    SMALLEST_SIDE,
     SQUARES_AHEAD,
     Rectangle,
     Squares,
@@ -25,6 +28,7 @@ from tvm_ep.compiler.ir.expr import (
     reductions,
     where,
 )
+from tvm_ep.compiler.ir.loops import Loops
 from tvm_ep.compiler.ir.sizes import Axis, Size, bounds, ceildiv, maximum, minimum, product, stride
 from tvm_ep.compiler.ir.term import substitute
 
@@ -35,11 +39,25 @@ _RUN = 128  # elements: long enough to stream, and few enough lines to stay in t
 _CARRIERS = {1: "uint8", 2: "uint16", 4: "float32", 8: "float64"}  # by their size
 
 
-def axis_to_read_along(value: Expr, axes: Sequence[Axis]) -> Axis | None:
+@dataclass(frozen=True)
+class BySquares(LoopSchedule):
+    strategy = "squares"
+    read: Axis
+
+    @staticmethod
+    def offer(loops: Loops) -> Offer[Scheduled] | None:
+        read = _axis_to_read_along(loops.value, loops.axes)
+        return BySquares(read).offered_for(loops) if read else None
+
+    def emit(self, code: CodeWriter, loops: Loops) -> None:
+        _emit_transposed(code, loops.store, loops.value, loops.axes, self.read)
+
+
+def _axis_to_read_along(value: Expr, axes: Sequence[Axis]) -> Axis | None:
     """The axis along which the operands are dense, if they would be gathered along the last."""
     *others, last = axes
     moving = tuple(read for read in reads(value) if last in read.axes)
-    if bounds(last.extent)[1] < NARROWEST:
+    if bounds(last.extent)[1] < SMALLEST_SIDE:
         return None
     most_axes = max((len(read.axes) for read in moving), default=0)
     if any(stride(r.offset, last) == 1 and len(r.axes) == most_axes > 1 for r in moving):
@@ -49,20 +67,20 @@ def axis_to_read_along(value: Expr, axes: Sequence[Axis]) -> Axis | None:
     for axis in others:
         # Any other reduction is better computed once, outside the loops that it ignores.
         are_elementwise = all({axis, last} <= each.axes for each in reductions(value))
-        is_long = bounds(axis.extent)[1] >= NARROWEST + (not isinstance(value, Read))
+        is_long = bounds(axis.extent)[1] >= SMALLEST_SIDE + (not isinstance(value, Read))
         if is_long and is_dense_along(moving, axis) and are_elementwise:
             return axis
     return None
 
 
-def emit_transposed(
+def _emit_transposed(
     code: CodeWriter, store: Expr, value: Expr, axes: Sequence[Axis], read: Axis
 ) -> None:
     """The inner loop takes a run of the written axis: scattered stores cost more than loads."""
     written, itemsize = axes[-1], np.dtype(value.dtype).itemsize
     others = [axis for axis in axes[:-1] if axis is not read]
     longest = side = PART_BYTES if itemsize == 1 else code.target.lanes(max(itemsize, 4))
-    while side > NARROWEST and side // 2 >= min(bounds(a.extent)[1] for a in (read, written)):
+    while side > SMALLEST_SIDE and side // 2 >= min(bounds(a.extent)[1] for a in (read, written)):
         side //= 2
     is_large = bounds(product(a.extent for a in axes))[1] * itemsize > code.target.cache_bytes // 2
     # The last square overlaps its neighbour, unless the result may have replaced an operand.

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from tvm_ep.compiler.ir.attention import Attention, Softmax
-from tvm_ep.compiler.ir.expr import TRUE, Expr, Load
+from tvm_ep.compiler.ir.expr import Expr, Load
 from tvm_ep.compiler.ir.graph import Graph, Step
-from tvm_ep.compiler.ir.products import Product
+from tvm_ep.compiler.ir.products import MatMul, Product, as_product
 from tvm_ep.compiler.ir.sizes import Axis, Size, ravel, terms_of
+from tvm_ep.compiler.ir.tensors import at_load
 from tvm_ep.compiler.ir.term import Term, rewrite, substitute
+from tvm_ep.compiler.passes.epilogues import with_epilogue
 from tvm_ep.compiler.passes.uses import MOST_DIVISIONS, Uses, count_divisions, joined, value_at
 
 _MOST_MEMBERS = 128  # query heads for one key head
@@ -25,22 +27,29 @@ def _join_products(graph: Graph) -> None:
     """A product, a softmax and a product in a row, whatever their epilogues scale and mask."""
     uses = Uses(graph)
     replaced: dict[Step, Step | None] = {}
-    for first in graph.steps:
-        middle = uses.only_reader(first) if first not in replaced else None
-        last = uses.only_reader(middle) if middle else None
-        if middle and last and last not in replaced and (kernel := _match(first, middle, last)):
-            fused = Step(kernel, joined(first, middle, last), last.branch)
+    for step in graph.steps:
+        if step in replaced or not (first := _over_indices(step)):
+            continue
+        scoring, first = with_epilogue(first, uses, replaced)
+        middle = uses.only_reader(first)
+        if not (middle and isinstance(middle.computation, Softmax)):
+            continue
+        weighing, middle = with_epilogue(middle, uses, replaced)
+        end = uses.only_reader(middle)
+        last = _over_indices(end) if end and end not in replaced else None
+        if end and last and (attention := _match(first, middle, last)):
+            fused = Step(attention, joined(first, middle, last), last.branch)
             if {*first.writes, *middle.writes}.isdisjoint(fused.reads):
-                replaced |= {first: None, middle: None, last: fused}
+                replaced |= dict.fromkeys([step, *scoring[1:], *weighing]) | {end: fused}
     graph.replace(replaced)
 
 
-def _is_plain(kernel: Product) -> bool:
-    """Whether it multiplies two activations, with no taps and no padding."""
-    is_weight = kernel.right.tensor.recipe is not None
-    return (
-        kernel.tap.extent == 1 and kernel.inside_input & kernel.is_stored is TRUE and not is_weight
-    )
+def _over_indices(step: Step) -> Step | None:
+    """The step as a `Product`, if it multiplies floats by something other than weights."""
+    match step.computation:
+        case MatMul(left=a, right=b, exact=None, result=result) if not b.recipe:
+            return dataclasses.replace(step, computation=as_product(at_load(a), b, result))
+    return None
 
 
 def _match(first: Step, middle: Step, last: Step) -> Attention | None:
@@ -51,9 +60,7 @@ def _match(first: Step, middle: Step, last: Step) -> Attention | None:
         return None
     pairs = {scores.batch: mix.batch, scores.row: mix.row, scores.column: mix.depth}
     dtypes = {scores.left.element.dtype, weights.score.dtype, mix.left.element.dtype}
-    if not (_is_plain(scores) and _is_plain(mix)) or len(dtypes) > 1:
-        return None
-    if any(ours.extent != theirs.extent for ours, theirs in pairs.items()):
+    if len(dtypes) > 1 or any(ours.extent != theirs.extent for ours, theirs in pairs.items()):
         return None
     score_at = Load.of(substitute(scores.store, pairs))
     row = ravel(score_at.index[:-1], first.writes[0].shape[:-1])
