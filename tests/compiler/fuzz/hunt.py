@@ -112,9 +112,16 @@ class Case:
 
     @functools.cached_property
     def _is_right_in_ort(self):
-        """Whether ORT alone gives the same answers with the binding as without it."""
+        """Whether ORT alone gives the same answers with the binding as without it.
+
+        Its later fusions reorder nodes, and a provider sees only the order from before them.
+        """
+        levels = onnxruntime.GraphOptimizationLevel
+        return all(map(self._is_right_at, (levels.ORT_ENABLE_BASIC, levels.ORT_ENABLE_ALL)))
+
+    def _is_right_at(self, level):
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
+        options.intra_op_num_threads, options.graph_optimization_level = 1, level
         session = onnxruntime.InferenceSession(self.model.SerializeToString(), options)
         return all(
             np.array_equal(bound, apart, equal_nan=True)
