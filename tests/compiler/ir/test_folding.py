@@ -7,7 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from tests.compiler.fuzz.scale import examples
-from tests.compiler.ir.test_sizes import evaluate
+from tests.compiler.ir.evaluation import evaluate
 from tests.support import check, cpu_session, parse
 from tvm_ep.compiler.frontend.lowering import lower_partition, symbols_in
 from tvm_ep.compiler.settings import Settings

@@ -1,34 +1,21 @@
 """However a size is simplified, it stands for the same integer."""
 
 import itertools
-import math
 import operator
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.compiler.fuzz.scale import examples
+from tests.compiler.ir.evaluation import M, N, evaluate
 from tvm_ep.compiler.ir import sizes
 from tvm_ep.compiler.ir.expr import Constant, below
-from tvm_ep.compiler.ir.sizes import Axis, Polynomial, SizeFunction, Symbol
+from tvm_ep.compiler.ir.sizes import Axis, Symbol
 from tvm_ep.compiler.ir.tensors import regroup
 
-N, M, SIGNED = Symbol("n"), Symbol("m"), Symbol("s", signed=True)
+SIGNED = Symbol("s", signed=True)
 ROW, LANE = Axis(N), Axis(4)
 ATOMS = (N, M, SIGNED, ROW, LANE)
-
-
-def evaluate(size, values):
-    """As the generated code does, with no simplification."""
-    if isinstance(size, int):
-        return size
-    if isinstance(size, Polynomial):
-        terms = size.terms.items()
-        return sum(c * math.prod(evaluate(atom, values) for atom in atoms) for atoms, c in terms)
-    if isinstance(size, SizeFunction):
-        a, b = (evaluate(arg, values) for arg in size.args)
-        return {"minimum": min(a, b), "maximum": max(a, b), "floordiv": a // max(b, 1)}[size.name]
-    return values[size]
 
 
 @st.composite

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.compiler.fuzz.scale import examples
-from tests.compiler.ir.test_sizes import M, N, evaluate
+from tests.compiler.ir.evaluation import M, N, evaluate
 from tests.support import check, parse, random
 from tvm_ep.compiler.passes.memory import Lifetime, plan_memory
 

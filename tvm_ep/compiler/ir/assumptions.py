@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tvm_ep.compiler.ir.sizes import Shape, Size, Sym, Symbol, bounds, never_negative, typical
-from tvm_ep.compiler.ir.term import rewrite, walk
+from tvm_ep.compiler.ir.term import replace_terms, walk
 
 
 class UnsupportedError(Exception):
@@ -28,7 +28,7 @@ class Guard:
 
 
 def simpler(a: Size, b: Size) -> Size:
-    """Of two sizes that are known to be equal."""
+    """The one with fewer terms, of two sizes that are known to be equal."""
     return min(a, b, key=lambda size: len(list(walk(size))))
 
 
@@ -47,16 +47,11 @@ class Assumptions:
         self.consulted: set[Symbol] = set()  # the symbols in tensors that were read as sizes
 
     def _value(self, size: Size) -> int:
-        return typical(self._replace(size, self.example if self.has_example else self.solved))
-
-    @staticmethod
-    def _replace(size: Size, symbols: Mapping[Symbol, Size]) -> Size:
-        if isinstance(size, Symbol):
-            return symbols.get(size, size)
-        return rewrite(size, lambda term, _: symbols.get(term))
+        return typical(replace_terms(size, self.example if self.has_example else self.solved))
 
     def _guard(self, size: Size, exact: bool, complaint: str = "") -> None:
-        if size != 0 if exact else not never_negative(size):
+        is_proved = size == 0 if exact else never_negative(size)
+        if not is_proved:
             if self.is_reached is None:
                 complaint = ""  # the run is valid if it takes the other branch
             else:
@@ -120,7 +115,7 @@ class Assumptions:
         return tuple(result)
 
     def is_broadcast(self, size: Size, to: Size) -> bool:
-        """Of a size that `broadcast` has taken: whether it is a 1 that is repeated."""
+        """Whether a size that `broadcast` has taken is a 1 that is repeated."""
         return size == 1 or (self.has_example and self._value(size) != self._value(to))
 
     def _broadcast(self, a: Size, b: Size) -> Size:
@@ -141,12 +136,12 @@ class Assumptions:
     def _equate(self, a: Size, b: Size, complaint: str = "") -> Size:
         self._guard(a - b, exact=True, complaint=complaint)
         if self.is_reached == 1:
-            self._solve(self._replace(a, self.solved), self._replace(b, self.solved))
+            self._solve(replace_terms(a, self.solved), replace_terms(b, self.solved))
         return simpler(a, b)
 
     def _solve(self, a: Size, b: Size) -> None:
         for symbol, value in sorted(((b, a), (a, b)), key=lambda pair: bounds(pair[0])[0]):
             if isinstance(symbol, Symbol) and symbol not in walk(value):
                 known = {symbol: value}
-                self.solved = {s: self._replace(v, known) for s, v in self.solved.items()} | known
+                self.solved = {s: replace_terms(v, known) for s, v in self.solved.items()} | known
                 return

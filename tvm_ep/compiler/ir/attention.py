@@ -97,7 +97,7 @@ def attend(
     sink: Callable[[Size], Expr] | None = None,
     usual_keys: Size | None = None,
 ) -> Tensor:
-    """Of tensors that are [batch, head, position, feature]. Query heads may share a key head.
+    """Attention over tensors of [batch, head, position, feature]. Heads may share a key head.
 
     `score` and `probability` also get the index of a score. `visible` takes a sequence and a
     position, and `sink` a head.

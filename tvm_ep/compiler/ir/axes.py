@@ -37,7 +37,7 @@ def by_falling_stride(value: Any, axes: Sequence[Axis]) -> list[Axis]:
 
 
 def split_axes(value: T, axes: Sequence[Axis]) -> tuple[T, list[Axis]]:
-    """Makes two axes of the last, if it is divided into long runs, whose reads may be dense."""
+    """Splits the last axis in two if it is divided into long runs, whose reads may be dense."""
     for term in find(SizeFunction, value) if axes else ():
         last, length = axes[-1], term.right
         is_divided = term.name == "floordiv" and term.left is last and not axes_of(length)

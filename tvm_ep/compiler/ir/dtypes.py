@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 LONGEST_SUM = 256
-"""Of floats in a row, whose roundings come to at most 1.6e-5 of the sum of their magnitudes."""
+"""The most floats to add in a row. Their roundings come to 1.6e-5 of their magnitudes' sum."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class DType:
 
     @property
     def values(self) -> range:
-        """Of an integer format."""
+        """The integers that an integer format holds."""
         low = -(1 << self.bits - 1) if self.is_signed else 0
         return range(low, low + (1 << self.bits))
 

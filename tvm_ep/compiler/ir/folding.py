@@ -39,7 +39,7 @@ def _truncated(a: Size, b: Size) -> Size:
 
 
 def _sign(size: Size) -> Size:
-    """1 if positive, else 0."""
+    """1 if a size is positive, and otherwise 0."""
     return maximum(0, minimum(size, 1))
 
 

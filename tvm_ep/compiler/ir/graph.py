@@ -32,7 +32,7 @@ MOST_ELEMENTS = 1 << 56
 class Derivation:
     """How a tensor was made from others, for a pass that looks through it."""
 
-    step: str  # as in a `Recipe`; or "dequantise", or "select", whose argument makes it anew
+    operation: str  # a `Recipe`'s; or "dequantise", or "select", whose argument makes it anew
     operands: tuple[Tensor, ...]
     argument: tuple[Any, ...] = ()
 
@@ -75,10 +75,10 @@ class Tensor:
         assert self.is_static
         return tuple(size for size in self.shape if isinstance(size, int))
 
-    def source(self, step: str) -> Tensor | None:
-        """The one tensor from which that step made it, if it did."""
+    def source(self, operation: str) -> Tensor | None:
+        """The one tensor from which that operation made it, if it did."""
         derivation = self.derivation
-        return derivation.operands[0] if derivation and derivation.step == step else None
+        return derivation.operands[0] if derivation and derivation.operation == operation else None
 
     def __getitem__(self, index: Size | Sequence[Size]) -> Expr:
         index = index if isinstance(index, Sequence) else (index,)

@@ -20,10 +20,10 @@ class Loops(Computation):
 
 @dataclass(frozen=True)
 class Update(Computation):
-    """Stores in index order, so that a step may read or overwrite an earlier one."""
+    """Stores in index order, so that an element may read or overwrite an earlier one."""
 
     axes: tuple[Axis, ...]
-    carried: Axis | None = None  # along which a step reads the one before
+    carried: Axis | None = None  # along which an element reads the one before
 
     @property
     def nest(self) -> tuple[Axis, ...]:

@@ -129,7 +129,9 @@ def by_element(values: Tensor, shape: Sequence[Size], axis: int, block: int) -> 
 def known_value(x: Tensor) -> float | None:
     """What all its elements are, if the compiler knows them to be one number."""
     while (
-        x.content is None and x.derivation and x.derivation.step in ("reshape", "transpose", "cast")
+        x.content is None
+        and x.derivation
+        and x.derivation.operation in ("reshape", "transpose", "cast")
     ):
         (x,) = x.derivation.operands
     values = set() if x.content is None else set(x.content.flat)

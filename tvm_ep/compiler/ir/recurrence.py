@@ -56,5 +56,5 @@ class Recurrence(Computation):
 
     @property
     def flops(self) -> Size:
-        steps = self.direction.extent * self.time.extent * self.sequence.extent
-        return 2 * steps * self.gates * self.unit.extent * self.unit.extent
+        updates = self.direction.extent * self.time.extent * self.sequence.extent
+        return 2 * updates * self.gates * self.unit.extent * self.unit.extent

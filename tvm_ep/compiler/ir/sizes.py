@@ -115,7 +115,7 @@ class Polynomial(Sym):
         return total(product([c, *map(new.__getitem__, m)]) for m, c in self._terms.items())
 
     def __repr__(self) -> str:
-        factors = ([c] * (c != 1 or not m) + list(m) for m, c in self._terms.items())
+        factors = (m if m and c == 1 else (c, *m) for m, c in self._terms.items())
         return "(" + " + ".join("*".join(map(str, each)) for each in factors) + ")"
 
 
@@ -184,7 +184,7 @@ def axes_of(size: Size) -> frozenset[Axis]:
 
 
 def never_negative(size: Size) -> bool:
-    """Whether that can be proved."""
+    """Whether a size can be proved to be at least zero."""
     if isinstance(size, int) or size.low >= 0:
         return bounds(size)[0] >= 0
     # Replace an atom by what bounds it on the harmful side: i by extent - 1, min(a, b) by a or b.
@@ -224,7 +224,7 @@ def round_up(size: Size, multiple: Size) -> Size:
 
 
 def floordiv(a: Size, b: Size) -> Size:
-    """For a positive divisor. Any other counts as 1, so an empty tensor's index is harmless."""
+    """Divides and rounds down. A divisor below 1 counts as 1, which an empty tensor needs."""
     if isinstance(b, int):
         return a if b <= 1 else a // b if isinstance(a, int) else _divide_by_constant(a, b)
     quotient, rest = _long_division(a, b)

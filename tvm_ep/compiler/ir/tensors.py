@@ -98,20 +98,28 @@ def pointwise(function: Callable[..., Expr], *tensors: Tensor) -> Tensor:
     return compute(shape, lambda *index: function(*(read(index) for read in readers)))
 
 
-def derived(result: Tensor, step: str, *operands: Tensor, argument: Sequence[Any] = ()) -> Tensor:
+def derived(
+    result: Tensor, operation: str, *operands: Tensor, argument: Sequence[Any] = ()
+) -> Tensor:
     """Notes how `result` was made, and that it can be made at load if all its operands can."""
-    result.derivation = Derivation(step, operands, tuple(argument))
+    result.derivation = Derivation(operation, operands, tuple(argument))
     recipes = tuple(tensor.recipe for tensor in operands if tensor.recipe)
     if len(recipes) == len(operands) and result.is_static:
-        result.recipe = Recipe(step, result.static_shape, result.dtype, recipes, tuple(argument))
+        result.recipe = Recipe(
+            operation, result.static_shape, result.dtype, recipes, tuple(argument)
+        )
     return result
 
 
 def made_at_load(
-    step: str, shape: Sequence[Size], dtype: str, *operands: Tensor, argument: Sequence[Any] = ()
+    operation: str,
+    shape: Sequence[Size],
+    dtype: str,
+    *operands: Tensor,
+    argument: Sequence[Any] = (),
 ) -> Tensor:
-    """What a recipe's step makes of weights, where no kernel could make it."""
-    recipe = derived(Tensor(shape, dtype), step, *operands, argument=argument).recipe
+    """What a recipe's operation makes of weights, where no kernel could make it."""
+    recipe = derived(Tensor(shape, dtype), operation, *operands, argument=argument).recipe
     assert recipe is not None
     return weight(recipe)
 
@@ -160,10 +168,10 @@ def in_row_major(tensor: Tensor) -> Tensor:
     return stored
 
 
-def arithmetic(step: str, a: Tensor, b: Tensor) -> Tensor:
-    """`step` is "add", "sub", "mul" or "div"."""
-    result = pointwise(getattr(operator, "truediv" if step == "div" else step), a, b)
-    return derived(result, step, a, b) if step != "div" or "float" in a.dtype else result
+def arithmetic(operation: str, a: Tensor, b: Tensor) -> Tensor:
+    """The "add", "sub", "mul" or "div" of two tensors, which is done at load for weights."""
+    result = pointwise(getattr(operator, "truediv" if operation == "div" else operation), a, b)
+    return derived(result, operation, a, b) if operation != "div" or "float" in a.dtype else result
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
@@ -234,7 +242,7 @@ def window(x: Tensor, starts: Sequence[Size], shape: Sequence[Size], outside: Va
 
 
 def pad_end(x: Tensor, shape: Sequence[Size]) -> Tensor:
-    """With zeros after the end of each axis."""
+    """Pads a tensor to a shape, with zeros after the end of each axis."""
     padded = window(x, [0] * x.rank, shape)
     return x if padded is x else derived(padded, "pad", x)
 
@@ -272,7 +280,7 @@ def summed(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def replaced(values: Sequence[Size], axis: int, *new: Size) -> Shape:
-    """With the value at `axis` replaced by any number of others."""
+    """A shape or an index, with the value at `axis` replaced by any number of others."""
     return (*values[:axis], *new, *values[axis + 1 :])
 
 

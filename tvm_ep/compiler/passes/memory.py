@@ -27,7 +27,7 @@ class ArenaSlot:
     sizes: dict[Size, int] = field(default_factory=dict)  # the distinct ones, and typical values
 
     def cost_of(self, size: Size, usual: int) -> tuple[bool, int, int]:
-        """Lowest for a slot that is sure to fit it, and then for the closest in size."""
+        """Ranks this slot for a tensor: one that is sure to fit, and then the closest in size."""
         room = max(self.sizes.values())
         is_sure = size in self.sizes or (
             usual <= room and any(never_negative(other - size) for other in self.sizes)

@@ -5,7 +5,8 @@ pass makes them steps on the levels, which round as ORT's own kernels do.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Mapping
 
 from tvm_ep.compiler.ir.dtypes import DTYPES
 from tvm_ep.compiler.ir.expr import Expr, const, fma, nearest_level, where
@@ -27,6 +28,7 @@ from tvm_ep.compiler.ir.tensors import (
 )
 
 _SHORTEST_BLOCK = 16  # of which any other must be a multiple, so that it fills whole words
+_KEEP_LEVELS = ("dequantise", "transpose", "reshape", "select")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,29 +71,24 @@ def move_scales(graph: Graph) -> None:
 
 
 def quantised_form(x: Tensor) -> Quantised | None:
-    """What it is in levels, if it only rearranges or selects from a dequantised tensor."""
+    """What a tensor is in levels, if it only rearranges or selects from a dequantised tensor."""
     derivation = x.derivation
-    if derivation is None or derivation.step not in (
-        "dequantise",
-        "transpose",
-        "reshape",
-        "select",
-    ):
+    if derivation is None or derivation.operation not in _KEEP_LEVELS:
         return None
-    if derivation.step == "dequantise":
+    if derivation.operation == "dequantise":
         found: Quantised = derivation.argument[0]
         return found
     if (source := quantised_form(derivation.operands[0])) is None:
         return None
     parts = source.levels, source.scale, source.zero
-    if derivation.step == "transpose":
+    if derivation.operation == "transpose":
         levels, scale, zero = (transpose(part, derivation.argument) for part in parts)
         axis = derivation.argument.index(source.block_axis)
         return dataclasses.replace(
             source, levels=levels, scale=scale, zero=zero, block_axis=axis, rounds_rows=False
         )
     if (
-        derivation.step == "reshape"
+        derivation.operation == "reshape"
         and source.levels.rank == 1
         and x.shape[:1] == source.levels.shape
     ):
@@ -99,10 +96,10 @@ def quantised_form(x: Tensor) -> Quantised | None:
         return dataclasses.replace(source, levels=levels, scale=scale, zero=zero)  # as a bias is
     if not source.is_per_tensor or source.table:
         return None
-    if derivation.step == "select" and not (known_value(source.scale) or 0) > 0:
+    if derivation.operation == "select" and not (known_value(source.scale) or 0) > 0:
         return None
-    move: Callable[[Tensor], Tensor] = lambda levels: reshape(levels, x.shape)  # noqa: E731
-    move = derivation.argument[0] if derivation.step == "select" else move
+    is_selection = derivation.operation == "select"
+    move = derivation.argument[0] if is_selection else functools.partial(reshape, shape=x.shape)
     levels = current().once((x, "levels"), lambda: move(source.levels))
     scale, zero = (reshape(part, [1] * x.rank) for part in parts[1:])
     return Quantised(levels, scale, zero, narrow_bits=source.narrow_bits)
@@ -171,12 +168,12 @@ def _quantised(
     products: Mapping[Tensor, _IntegerProduct],
     nodes: Mapping[Tensor, tuple[str, ...]],
 ) -> Tensor:
-    """`nodes` are those that made each tensor, which the new steps may stand in for."""
+    """The steps for a `Quantise`. They may stand in for the `nodes` that made its operands too."""
     real, scale, zero = operation.real, operation.scale, operation.zero
     if (same := quantised_form(real)) and _keeps_levels(same, scale, zero):
         return copy(same.levels)
     derivation = real.derivation
-    terms = derivation.operands if derivation and derivation.step == "add" else (real,)
+    terms = derivation.operands if derivation and derivation.operation == "add" else (real,)
     forms = list(map(quantised_form, terms))
     graph, product = current(), products.get(terms[0])
     if product and terms[0].shape == real.shape and all(map(_is_bias, forms[1:])):

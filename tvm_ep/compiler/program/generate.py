@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from tvm_ep.compiler.backend import Backend
 from tvm_ep.compiler.cpu.target import resolve_target
 from tvm_ep.compiler.ir.graph import Graph
-from tvm_ep.compiler.program import graph_executor, virtual_machine
+from tvm_ep.compiler.program import graph_executor, vm
 from tvm_ep.compiler.program.frame import Frame
 from tvm_ep.compiler.program.launch import emit_launcher
 from tvm_ep.compiler.program.objects import building_library
@@ -28,15 +28,11 @@ def generate(
             frame = frames[symbol] = Frame(graph, backend, library)
             main = () if on_vm else graph_executor.emit_main(frame, symbol, target)
             library.add_glue([emit_plan(frame, symbol, target), *main])
-        builtins = (
-            virtual_machine.emit_builtins(target)
-            if on_vm
-            else [graph_executor.emit_gatherer(target)]
-        )
+        builtins = vm.emit_builtins(target) if on_vm else [graph_executor.emit_gatherer(target)]
         library.add_glue(
             [*emit_launcher(list(library.kernels), target, settings.profile), *builtins]
         )
-        bytecode = virtual_machine.compile_bytecode(frames) if on_vm else b""
+        bytecode = vm.compile_bytecode(frames) if on_vm else b""
         image, offsets = library.link(progress)
     entries = tuple(_entry(symbol, frame) for symbol, frame in frames.items())
     exports = tuple(item for item in offsets.items() if item[0].startswith((*frames, *VM_BUILTINS)))

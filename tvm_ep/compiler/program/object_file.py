@@ -9,8 +9,8 @@ from elftools.elf.enums import ENUM_RELOC_TYPE_AARCH64, ENUM_RELOC_TYPE_x64
 from elftools.elf.relocation import RelocationSection
 
 _KINDS = {
-    machine: {number: name.removeprefix(prefix) for name, number in names.items()}
-    for machine, prefix, names in (
+    architecture: {number: name.removeprefix(prefix) for name, number in names.items()}
+    for architecture, prefix, names in (
         ("EM_X86_64", "R_X86_64_", ENUM_RELOC_TYPE_x64),
         ("EM_AARCH64", "R_AARCH64_", {**ENUM_RELOC_TYPE_AARCH64, "LDST128_ABS_LO12_NC": 299}),
     )
@@ -27,7 +27,7 @@ class Relocation:
 
 @dataclass(frozen=True)
 class ObjectFile:
-    """Its code and constants, in one piece."""
+    """An object file's code and constants, in one piece."""
 
     content: bytes
     alignment: int
@@ -36,7 +36,7 @@ class ObjectFile:
 
 
 def read_object(data: bytes) -> ObjectFile:
-    """Variables are left out, since an image is read-only. So are tables for unwinding."""
+    """Reads an ELF object, without its tables for unwinding. An image can hold no variables."""
     elf = ELFFile(io.BytesIO(data))
     sections = list(elf.iter_sections())
     content, alignment, starts = bytearray(), 1, {}

@@ -50,13 +50,13 @@ class ObjectFiles:
         self.kernels: dict[str, int] = {}  # each one's number, by its symbol
 
     def add_kernel(self, instance: Instance) -> Size:
-        """Starts to compile it, if it is new. Returns the scratch bytes of each of its tasks."""
+        """Starts to compile a kernel, if it is new. Returns the scratch bytes of each task."""
         self.kernels.setdefault(instance.symbol, len(self.kernels))
         compiled = self._add(instance.symbol, lambda: emit_kernel(instance, self.target))
         return instance.in_caller(compiled.scratch_bytes)
 
     def add_glue(self, functions: Sequence[Any]) -> None:
-        """Long, straight code, on which optimisation would be wasted."""
+        """Starts to compile long, straight code, on which optimisation would be wasted."""
         self._glue.append(self._pool.submit(_compile, functions, self.target, 1))
 
     def _add(self, symbol: str, emit: Callable[[], TirFunction]) -> _Compiled:

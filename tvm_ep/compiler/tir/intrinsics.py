@@ -24,7 +24,7 @@ _IN_LLVM = {"float32": "float", "int32": "i32", "bfloat16": "bfloat"}
 def call_on_words(
     function: Function, name: str, signature: str, dtype: str, operands: Sequence[Tir]
 ) -> Tir:
-    """`signature` names the elements of the result, and then of each operand."""
+    """Calls an intrinsic. `signature` names the elements of the result and of each operand."""
     lanes = type_of(operands[0])[1]
     result, *elements = signature.split()
     if "bfloat16" in elements:
@@ -56,7 +56,7 @@ def nearest_bytes(function: Function, real: Tir, zero: Tir) -> Tir:
     """
     dtype, lanes = type_of(zero)
 
-    def narrowed(value: Tir, narrow: str) -> Tir:
+    def saturated(value: Tir, narrow: str) -> Tir:
         low, high = (constant(DTYPES[narrow].values[end], *type_of(value)) for end in (0, -1))
         return function.keep(cast(tirx.Min(tirx.Max(value, low), high), narrow))
 
@@ -64,8 +64,8 @@ def nearest_bytes(function: Function, real: Tir, zero: Tir) -> Tir:
     real = function.keep(tirx.Select(tirx.LT(ceiling, real), ceiling, real))
     vectors = (shuffle([real], range(start, start + 8)) for start in range(0, lanes, 8))
     whole = [intrinsic("x86.avx.cvt.ps2dq.256", "int32x8", each) for each in vectors]
-    halves = narrowed(shuffle(whole, range(lanes)), "int16")
-    return narrowed(intrinsic("sadd.sat", f"int16x{lanes}", halves, cast(zero, "int16")), dtype)
+    int16s = saturated(shuffle(whole, range(lanes)), "int16")
+    return saturated(intrinsic("sadd.sat", f"int16x{lanes}", int16s, cast(zero, "int16")), dtype)
 
 
 def _through_llvm(

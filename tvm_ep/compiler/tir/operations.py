@@ -91,7 +91,7 @@ def _extreme(wins: Callable[[Tir, Tir], Tir]) -> Callable[[Tir, Tir], Tir]:
 def _wrapping(make: Callable[[Tir, Tir], Tir]) -> Callable[[Tir, Tir], Tir]:
     """TVM tells LLVM that integers do not overflow, but ONNX's wrap.
 
-    At twice the width that is true, and LLVM narrows the operation again.
+    At twice the width that is true, and LLVM goes back to the given width.
     """
 
     def build(a: Tir, b: Tir) -> Tir:
@@ -146,15 +146,15 @@ def _fma(a: Tir, b: Tir, c: Tir) -> Tir:
 
 
 def _high_bytes(words: Tir) -> Tir:
-    """Of each half of a 32-bit word, the upper byte, as an int16."""
-    halves = call("reinterpret", f"int16x{2 * type_of(words)[1]}", words)
-    return call("reinterpret", str(words.ty.dtype), tirx.RShift(halves, _like(halves, 8)))
+    """The upper byte of each int16 in a 32-bit word, as an int16."""
+    int16s = call("reinterpret", f"int16x{2 * type_of(words)[1]}", words)
+    return call("reinterpret", str(words.ty.dtype), tirx.RShift(int16s, _like(int16s, 8)))
 
 
 def _add_halves(a: Tir, b: Tir) -> Tir:
-    """The two int16 of each word, apart."""
-    halves = (call("reinterpret", f"int16x{2 * type_of(x)[1]}", x) for x in (a, b))
-    return call("reinterpret", str(a.ty.dtype), tirx.Add(*halves))
+    """Adds words as pairs of int16, with no carry from one to the other."""
+    int16s = (call("reinterpret", f"int16x{2 * type_of(x)[1]}", x) for x in (a, b))
+    return call("reinterpret", str(a.ty.dtype), tirx.Add(*int16s))
 
 
 OPERATIONS: dict[str, Callable[..., Tir]] = {
@@ -212,7 +212,7 @@ def _truncate(value: Tir, dtype: str) -> Tir:
 def library_call(name: str, args: Sequence[Tir]) -> Tir:
     """A function of the C library, a lane at a time."""
     dtype, lanes = type_of(args[0])
-    symbol = name + "f" * (dtype == "float32")
+    symbol = f"{name}f" if dtype == "float32" else name
     if lanes == 1:
         return extern(symbol, dtype, *args)
     each = [extern(symbol, dtype, *(shuffle([x], [lane]) for x in args)) for lane in range(lanes)]
@@ -220,6 +220,6 @@ def library_call(name: str, args: Sequence[Tir]) -> Tir:
 
 
 def is_register(value: Tir) -> bool:
-    """Whether it is what `Function.variable` gives."""
+    """Whether a value is what `Function.variable` gives."""
     inner = value.value if isinstance(value, tirx.Cast) and type_of(value)[0] == "bool" else value
     return isinstance(inner, ir.TensorLoad) and inner.source.name == "register"
