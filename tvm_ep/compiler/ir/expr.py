@@ -40,9 +40,9 @@ class Expr(Term):
         _, *fields, last = vars(self).values()
         super().__init__((*fields, *last) if isinstance(last, tuple) else (*fields, last))
 
-    @property
-    def op(self) -> str:
-        return self.name if isinstance(self, Operation) else _OLD_NAMES[type(self)]
+    def rebuild(self, args: tuple[Any, ...]) -> Expr:
+        kind: Callable[..., Expr] = type(self)
+        return node(kind, self.dtype, *args)
 
     @classmethod
     def of(cls, value: Expr) -> Self:
@@ -92,7 +92,7 @@ class Expr(Term):
         return apply("abs", self)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}{self.args}"
+        return f"{self.name if isinstance(self, Operation) else type(self).__name__}{self.args}"
 
 
 @dataclass(eq=False, repr=False)
@@ -143,9 +143,6 @@ class Read(Expr):
     pointer: Pointer
     offset: Size
 
-    def rebuild(self, args: tuple[Any, ...]) -> Expr:
-        return node(Read, self.dtype, *args)
-
 
 @dataclass(eq=False, repr=False)
 class Reduction(Expr):
@@ -189,9 +186,6 @@ class Register(Expr):
     handle: object
     lane: Axis | None
 
-    def rebuild(self, args: tuple[Any, ...]) -> Expr:
-        return node(Register, self.dtype, *args)
-
 
 @dataclass(eq=False, repr=False)
 class Operation(Expr):
@@ -213,9 +207,6 @@ class Operation(Expr):
             return args[0].astype(self.dtype)
         return node(Operation, self.dtype, self.name, args)
 
-    def __repr__(self) -> str:
-        return f"{self.name}{self.operands}"
-
 
 @dataclass(eq=False, repr=False)
 class Call(Expr):
@@ -231,20 +222,6 @@ class Call(Expr):
 
     def rebuild(self, args: tuple[Any, ...]) -> Expr:
         return node(Call, self.dtype, self.name, self.signature, args[2:])
-
-
-_OLD_NAMES: dict[type, str] = {
-    Constant: "const",
-    SizeValue: "index",
-    IsNegative: "negative",
-    Load: "load",
-    Read: "read",
-    Reduction: "reduce",
-    Guarded: "guarded",
-    Accumulator: "accumulator",
-    Register: "register",
-    Call: "intrinsic",
-}
 
 
 class Pointer(Term):
@@ -285,9 +262,9 @@ class Computed(Sym):
         return repr(self.value)
 
 
-def node(kind: Callable[Fields, Kind], *fields: Fields.args, **_: Fields.kwargs) -> Kind:
+def node(kind: Callable[Fields, Kind], *fields: Fields.args, **none: Fields.kwargs) -> Kind:
     """The one expression of a kind that has these fields, so that equal ones are identical."""
-    return interned((kind, *fields), lambda: kind(*fields, **_))
+    return interned((kind, *fields), lambda: kind(*fields, **none))
 
 
 def const(value: float, dtype: str) -> Expr:

@@ -37,9 +37,9 @@ from tvm_ep.compiler.ir.sizes import Axis, Shape, Size, Symbol
 from tvm_ep.compiler.ir.term import Term, find, parts, substitute, walk
 from tvm_ep.compiler.tir import operations, sharing
 from tvm_ep.compiler.tir.function import Function
-from tvm_ep.compiler.tir.machine import Machine
 from tvm_ep.compiler.tir.math import POLYNOMIALS
 from tvm_ep.compiler.tir.operations import OPERATIONS, Tir, constant
+from tvm_ep.compiler.tir.target import VectorTarget
 from tvm_ep.compiler.tir.values import Lane, Values, lane_of, width_of
 from tvm_ep.runtime.program.program import ALIGNMENT
 
@@ -60,7 +60,7 @@ def symbol_for(text: str) -> str:
 
 
 class CodeWriter(Values):
-    def __init__(self, arity: int, target: Machine) -> None:
+    def __init__(self, arity: int, target: VectorTarget) -> None:
         super().__init__(Function(arity), target)
         self.arguments = [self._name(parameter) for parameter in self.function.parameters]
         self.routines: dict[Routine, int] = {}  # those that it calls, with their arities

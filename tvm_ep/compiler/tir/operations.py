@@ -151,7 +151,7 @@ def _high_bytes(words: Tir) -> Tir:
     return call("reinterpret", str(words.ty.dtype), tirx.RShift(int16s, _like(int16s, 8)))
 
 
-def _add_halves(a: Tir, b: Tir) -> Tir:
+def _add_int16s(a: Tir, b: Tir) -> Tir:
     """Adds words as pairs of int16, with no carry from one to the other."""
     int16s = (call("reinterpret", f"int16x{2 * type_of(x)[1]}", x) for x in (a, b))
     return call("reinterpret", str(a.ty.dtype), tirx.Add(*int16s))
@@ -180,7 +180,7 @@ OPERATIONS: dict[str, Callable[..., Tir]] = {
     "shift_left": tirx.LShift,
     "shift_right": tirx.RShift,
     "high_bytes": _high_bytes,
-    "add_halves": _add_halves,
+    "add_int16s": _add_int16s,
     "select": tirx.Select,
     "round": _same_type("nearbyint"),
     **{name: _same_type(name) for name in ("sqrt", "floor", "ceil", "copysign")},

@@ -39,9 +39,9 @@ from tvm_ep.compiler.ir.term import Term, find, substitute
 from tvm_ep.compiler.tir import math, operations
 from tvm_ep.compiler.tir.function import Function
 from tvm_ep.compiler.tir.intrinsics import call_on_words, nearest_bytes, opaque
-from tvm_ep.compiler.tir.machine import Machine
 from tvm_ep.compiler.tir.operations import OPERATIONS, Tir, constant, spread, vector_type
 from tvm_ep.compiler.tir.scattered_reads import find_runs, read_runs
+from tvm_ep.compiler.tir.target import VectorTarget
 
 
 class Lane(Axis):
@@ -75,7 +75,7 @@ def _in_every_lane(condition: Expr, lane: Lane) -> Expr | None:
 
 
 class Values:
-    def __init__(self, function: Function, target: Machine) -> None:
+    def __init__(self, function: Function, target: VectorTarget) -> None:
         self.function, self.target = function, target
         self.bound: dict[Any, Tir] = {}  # symbols, loop axes and registers
         self.masks: dict[Lane | None, Tir] = {}  # the lanes that may touch memory, if not all

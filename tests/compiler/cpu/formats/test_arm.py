@@ -8,7 +8,7 @@ import pytest
 
 from tests.compiler.blocked_weights import n_bits
 from tests.compiler.every_kernel import every_kernel
-from tests.compiler.passes.test_quantisation import residual_block
+from tests.compiler.quantised_network import residual_block
 from tests.runtime.standalone import build_host, check_stored
 from tests.support import Weight, node_model, parse, random, with_unsigned_weights
 

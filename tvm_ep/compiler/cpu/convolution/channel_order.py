@@ -116,9 +116,9 @@ def _regions(graph: Graph) -> Callable[[Region], Region]:
     for step in graph.steps:
         if not isinstance(loops := step.computation, Loops):
             continue
-        result, *own_index = loops.store.args
+        result, own_index = loops.result, loops.result_index
         for load in loads(loops.value):
-            operand, *index = load.args
+            operand, index = load.tensor, load.index
             if operand.recipe or not load.axes.issuperset(loops.axes):
                 continue
             for number, position in enumerate(own_index):

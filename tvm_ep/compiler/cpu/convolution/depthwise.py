@@ -111,7 +111,7 @@ class Depthwise(Kernel):
         line_tap: Size,
         channel: Size,
     ) -> None:
-        window, packed = self.window, self.weights.element.args[0]
+        window, packed = self.window, self.weights.tensor
         taps = range(window.taps)
         places = ((line_tap * window.taps + tap) * self.channel.extent + channel for tap in taps)
         weights = code.variables([packed[place] for place in places])

@@ -23,6 +23,7 @@ from tvm_ep.compiler.ir.dtypes import LONGEST_SUM
 from tvm_ep.compiler.ir.expr import (
     Expr,
     Pointer,
+    Read,
     accumulator,
     address_of,
     below,
@@ -47,7 +48,7 @@ from tvm_ep.compiler.ir.sizes import (
 from tvm_ep.compiler.ir.tensors import arithmetic, in_row_major, reduced, reshape
 from tvm_ep.compiler.ir.term import substitute
 from tvm_ep.compiler.ir.windows import Window, sources
-from tvm_ep.compiler.tir.machine import Machine
+from tvm_ep.compiler.tir.target import VectorTarget
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
@@ -82,7 +83,7 @@ class Taps:
         return max(shift for _, shift in self.places)
 
 
-def register_tile(machine: Machine, filters: int) -> tuple[int, int]:
+def register_tile(machine: VectorTarget, filters: int) -> tuple[int, int]:
     """Its filters and vectors."""
     height = ceildiv(filters, ceildiv(filters, _MOST_FILTERS))
     assert isinstance(height, int)
@@ -179,7 +180,7 @@ class Planar(Kernel):
                 distances[tap], lift(plane * block.plane + below_by * block.pitch + beside_by)
             )
         first_weight = substitute(address_of(self.weights.element), {self.weights.axis: 0})
-        filter_pitch = stride(self.weights.element.args[1], self.filter)
+        filter_pitch = stride(Read.of(self.weights.element).offset, self.filter)
         assert filter_pitch is not None
         at_once = max(LONGEST_SUM // len(taps), 1) if self._layers * len(taps) > LONGEST_SUM else 0
         outer = self.image, self.group, self.slab

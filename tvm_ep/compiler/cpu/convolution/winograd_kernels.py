@@ -99,14 +99,12 @@ class Winograd(TiledKernel):
     def scheduled(self, target: Target, knobs: Knobs) -> Winograd:
         tile = Tile.choose(target, self.format, self.filter.extent, knobs.get("vectors"))
         stack = self.group.extent, self.point.extent
-        matrices, by_point = self.format.balanced(
-            self.weights.element.args[0], stack, self.channel.extent
-        )
+        matrices, by_point = self.format.balanced(self.weights.tensor, stack, self.channel.extent)
         factors = Row(by_point[self.group, self.point, 0]) if by_point else None
         fallback = self.fallback
         if fallback:
             bounds, direct = (
-                Row(_FLOAT32.pack(row.element.args[0], tile.width)[self.group, 0, 0, 0])
+                Row(_FLOAT32.pack(row.tensor, tile.width)[self.group, 0, 0, 0])
                 for row in (fallback.bounds, fallback.weights)
             )
             fallback = Fallback(bounds, direct, fallback.ceiling)

@@ -120,7 +120,7 @@ class Dot:
         else:
             pairs = node(Call, "int32", name, f"int16 {elements}", tuple(operands))
             if self.keeps_int16:
-                total = apply("add_halves", total, pairs)
+                total = apply("add_int16s", total, pairs)
             else:
                 total += _sum_of_int16(pairs, lanes)
         return apply("opaque", total)  # regrouped, the sums would not fit the registers

@@ -17,7 +17,7 @@ from tvm_ep.compiler.ir.sizes import Size, ceildiv, maximum, minimum, round_up
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
-    from tvm_ep.compiler.tir.machine import Machine
+    from tvm_ep.compiler.tir.target import VectorTarget
 
 _MOST_ROWS = 8  # each needs a general register for its pointer
 _MOST_VECTORS = 4
@@ -58,7 +58,7 @@ class Tile:
         )
 
     @staticmethod
-    def tallest(target: Machine, format: Format, vectors: int, lanes: int) -> Tile:
+    def tallest(target: VectorTarget, format: Format, vectors: int, lanes: int) -> Tile:
         room = (target.registers - format.operand_registers(vectors)) // vectors
         together = format.dot.shape.rows
         return Tile(format, max(1, min(_MOST_ROWS, room) // together * together), vectors, lanes)
@@ -81,7 +81,7 @@ class Tile:
         """The bytes that one chunk of the depth takes of the panel."""
         return self.format.chunk_bytes(self.width)
 
-    def in_format(self, target: Machine, format: Format) -> Tile:
+    def in_format(self, target: VectorTarget, format: Format) -> Tile:
         """A tile as wide as this one."""
         return (
             self

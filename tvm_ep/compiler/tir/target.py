@@ -1,9 +1,9 @@
-"""What the writing of vector code needs to know of the machine that will run it."""
+"""What the writing of vector code needs to know of its target."""
 
 from typing import Protocol
 
 
-class Machine(Protocol):
+class VectorTarget(Protocol):
     @property
     def registers(self) -> int: ...
 
