@@ -16,7 +16,7 @@ from tvm_ep.compiler.cpu.matmul.matmul import current_target
 from tvm_ep.compiler.cpu.matmul.operands import start_of
 from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.dtypes import LONGEST_SUM
-from tvm_ep.compiler.ir.expr import Expr, Pointer, Value, accumulator, const, inside, lift
+from tvm_ep.compiler.ir.expr import Expr, Pointer, Read, Value, accumulator, const, inside, lift
 from tvm_ep.compiler.ir.graph import Tensor, current
 from tvm_ep.compiler.ir.sizes import Axis, Size, bounds, ceildiv, minimum, product, unravel
 from tvm_ep.compiler.ir.tensors import in_row_major, move_axis, reshape
@@ -111,7 +111,7 @@ class Depthwise(Kernel):
         line_tap: Size,
         channel: Size,
     ) -> None:
-        window, packed = self.window, self.weights.tensor
+        window, packed = self.window, Read.of(self.weights.element).pointer
         taps = range(window.taps)
         places = ((line_tap * window.taps + tap) * self.channel.extent + channel for tap in taps)
         weights = code.variables([packed[place] for place in places])
