@@ -2,6 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from benchmarks.closeness import assert_close
@@ -166,3 +167,52 @@ def test_lengths_that_do_not_fit_are_an_error(change, complaint):
     with pytest.raises(InvalidArgument, match=complaint):
         session.run(None, feeds | change)
     assert_close(session.run(None, feeds)[0], expected, exact=True)
+
+
+def in_8_bits(step, scales, **form):
+    """As `layer`, with a cache of int8."""
+    kind = "PER_TENSOR" if scales[0].size == 1 else "PER_CHANNEL"
+    form |= {"k_quant_type": kind, "v_quant_type": kind, "kv_cache_bit_width": 8}
+    model, feeds = layer(*step, None, None, None, *map(Weight, scales), **form)
+    for info in model.graph.input:
+        if info.name in ("x3", "x4"):
+            info.type.tensor_type.elem_type = TensorProto.INT8
+            feeds[info.name] = random(*feeds[info.name].shape, dtype="int8", low=-128, high=128)
+    return model, feeds
+
+
+@pytest.mark.parametrize(
+    ("shape", "form"),
+    [
+        ((1,), {"do_rotary": 1}),
+        ((2, 1, SIZE), {"local_window_size": 9, "softcap": 2.0, "packed": False}),
+    ],
+)
+def test_a_cache_of_8_bits_gives_orts_answers(shape, form):
+    scales = [random(*shape, low=0.01, high=0.03) for _ in range(2)]
+    runs = [in_8_bits(step, scales, **form) for step in STEPS]
+    session = check(runs[0][0], *(feeds for _, feeds in runs))
+    assert session.report().compiles + session.report().cache_hits == 1
+
+
+def test_a_cache_of_8_bits_in_place_against_numpy():
+    scales = [random(1, 1, SIZE, low=0.01, high=0.02) for _ in range(2)]
+    model, feeds = in_8_bits((3, [45], 50), scales, packed=False, heads=(1, 1))
+    caches = [feeds[name][0, 0].copy() for name in ("x3", "x4")]
+    for cache, name, scale in zip(caches, ("x1", "x2"), scales, strict=True):
+        cache[42:45] = np.clip(np.rint(feeds[name][0] / scale[0]), -128, 127)
+    keys, values = (cache[:45] * scale[0] for cache, scale in zip(caches, scales, strict=True))
+    weights = np.exp(feeds["x0"][0] @ keys.T / SIZE**0.5) * np.tri(3, 45, 42, "float32")
+    results = run_in_place(tvm_session(model), feeds, y1="x3", y2="x4")
+    assert_close(results["y0"][0], weights / weights.sum(1, keepdims=True) @ values)
+    for name, cache in zip(("x3", "x4"), caches, strict=True):
+        assert_close(feeds[name][0, 0], cache, exact=True)
+
+
+def test_scales_of_the_wrong_size_are_named():
+    model, _ = in_8_bits(STEPS[0], [random(3, 1, SIZE, low=0.01)] * 2)
+    for info in model.graph.input[1:3]:
+        info.type.tensor_type.shape.dim[1].dim_value = 2
+    (node,) = tvm_session(model, fallback=True).report().nodes
+    assert node.provider != "tvm"
+    assert "k_scale" in node.reason

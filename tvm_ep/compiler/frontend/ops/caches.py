@@ -1,14 +1,15 @@
-"""The two ways in which GroupQueryAttention keeps its keys and values between runs."""
+"""The ways in which GroupQueryAttention keeps its keys and values between runs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tvm_ep.compiler.frontend.ops.operands import expect, supported_if
 from tvm_ep.compiler.ir.attention import Pieced
-from tvm_ep.compiler.ir.expr import Expr, below, guarded
-from tvm_ep.compiler.ir.graph import Tensor
-from tvm_ep.compiler.ir.sizes import Shape, Size, maximum, minimum, round_up
+from tvm_ep.compiler.ir.expr import Expr, below, const, guarded, nearest_level
+from tvm_ep.compiler.ir.graph import Tensor, sizes
+from tvm_ep.compiler.ir.sizes import Shape, Size, maximum, minimum, product, round_up
 from tvm_ep.compiler.ir.state import carried_over, overwrite, store_rows
-from tvm_ep.compiler.ir.tensors import replaced
+from tvm_ep.compiler.ir.tensors import compute, replaced, reshape
 
 BySequence = Callable[[Size], Size]
 
@@ -72,3 +73,36 @@ class SlidingCache:
         store_rows(cache, cache, kept)
         store_rows(cache, new, added)
         return Pieced(replaced(old.shape, 2, self.capacity + new.shape[2]), element), cache
+
+
+@dataclass(frozen=True)
+class CacheLevels:
+    """Keys or values that a cache holds as int8. Attention reads the levels as they lie.
+
+    A scale does not change along the keys, so it goes on the queries, or on attention's result.
+    """
+
+    scales: Tensor  # [key head, feature], or one for all
+
+    @staticmethod
+    def of(scales: Tensor | None, kind: str, new: Tensor, name: str) -> "CacheLevels":
+        supported_if(
+            kind in ("PER_TENSOR", "PER_CHANNEL"), f"a cache of the kind {kind} is not supported"
+        )
+        expect(scales is not None and scales.dtype == "float32", f"it needs {name}, in float32")
+        assert scales is not None
+        shape = (new.shape[1], new.shape[3]) if kind == "PER_CHANNEL" else (1, 1)
+        sizes().same(scales.size, product(shape), f"the actual and the expected size of {name}")
+        return CacheLevels(reshape(scales, shape))
+
+    def rounded(self, new: Tensor) -> Tensor:
+        """The levels of [batch, key head, position, feature] rows."""
+        zero = const(0, "int8")
+        return compute(
+            new.shape, lambda b, h, s, j: nearest_level(new[b, h, s, j] / self.scales[h, j], zero)
+        )
+
+    def scaled(self, x: Tensor) -> Tensor:
+        """[batch, query head, position, feature] rows, times the scales of their key heads."""
+        group = x.shape[1] // self.scales.shape[0]
+        return compute(x.shape, lambda b, h, s, j: x[b, h, s, j] * self.scales[h // group, j])

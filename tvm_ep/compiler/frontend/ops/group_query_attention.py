@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tvm_ep.compiler.frontend.ops.caches import SlidingCache, WholeCache
+from tvm_ep.compiler.frontend.ops.caches import CacheLevels, SlidingCache, WholeCache
 from tvm_ep.compiler.frontend.ops.heads import (
     bias_reader,
     join_heads,
@@ -21,8 +21,6 @@ from tvm_ep.compiler.ir.graph import Tensor, sizes
 from tvm_ep.compiler.ir.sizes import Shape, Size, maximum, minimum
 from tvm_ep.compiler.ir.tensors import as_float16, cast, check, compute, replaced, reshape
 
-_PLAIN_CACHE = {"k_quant_type": "NONE", "v_quant_type": "NONE"}
-_UNUSED_ON_A_PLAIN_CACHE = {"kv_cache_bit_width", "qk_output"}
 _EPSILONS = {"qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"}  # of inputs that are refused
 
 
@@ -40,6 +38,8 @@ def group_query_attention(
     positions: Tensor | None = None,
     bias: Tensor | None = None,
     sinks: Tensor | None = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
     *others: Tensor | None,
     num_heads: int,
     kv_num_heads: int,
@@ -52,13 +52,15 @@ def group_query_attention(
     smooth_softmax: int = 0,
     sliding_window_cache: int = 0,
     masked: Callable[[Expr, Size, Size, Size], Expr] | None = None,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
     **attributes: Any,
 ) -> list[Tensor]:
     """`masked` is no attribute. It changes a score by its head, query and key."""
-    supported_if(not any(others), "its inputs after head_sink are not supported")
-    for name in sorted(attributes.keys() - _UNUSED_ON_A_PLAIN_CACHE - _EPSILONS):
-        is_plain = attributes[name] == _PLAIN_CACHE.get(name)
-        supported_if(is_plain, f"the attribute {name} is not supported")
+    supported_if(not any(others), "its inputs after v_scale are not supported")
+    unknown = sorted(attributes.keys() - {"qk_output"} - _EPSILONS)
+    supported_if(not unknown, f"the attribute {', '.join(unknown)} is not supported")
     expect(bool(past_keys) == bool(past_values), "past_key and past_value go together")
     queries, keys, values = _by_head(q, k, v, num_heads, kv_num_heads)
     batch, _, length, _ = queries.shape
@@ -103,8 +105,23 @@ def group_query_attention(
     cache: WholeCache | SlidingCache = WholeCache(capacity, kept)
     if sliding_window_cache:
         cache = SlidingCache(room, past, valid, local_window_size)
-    every_key, keys = _appended(cache, past_keys, cast(keys, q.dtype))
-    every_value, values = _appended(cache, past_values, cast(values, q.dtype))
+    is_quantised = (k_quant_type, v_quant_type) != ("NONE", "NONE")
+    if is_quantised:
+        is_usual = past_keys and q.dtype == "float32" and kv_cache_bit_width == 8
+        supported_if(is_usual, "a quantised cache needs a past of 8 bits, and float32 queries")
+        expect(k_quant_type == v_quant_type, "k_quant_type and v_quant_type differ")
+        key_levels = CacheLevels.of(key_scale, k_quant_type, keys, "k_scale")
+        value_levels = CacheLevels.of(value_scale, v_quant_type, values, "v_scale")
+        queries, keys, values = (
+            key_levels.scaled(queries),
+            key_levels.rounded(keys),
+            value_levels.rounded(values),
+        )
+    else:
+        supported_if(not key_scale and not value_scale, "it has scales for a cache of floats")
+        keys, values = cast(keys, q.dtype), cast(values, q.dtype)
+    every_key, keys = _appended(cache, past_keys, keys)
+    every_value, values = _appended(cache, past_values, values)
 
     def score(product: Expr, index: Shape) -> Expr:
         capped = soft_capped(product * (scale or usual_scale(queries)), softcap)
@@ -133,6 +150,7 @@ def group_query_attention(
     y = attend(
         queries, every_key, every_value, score, visible=visible, sink=any_sink, usual_keys=seen
     )
+    y = value_levels.scaled(y) if is_quantised else y
     return [as_float16(join_heads(y)) if q.dtype == "float16" else join_heads(y), keys, values]
 
 
@@ -195,7 +213,7 @@ def _appended(
 ) -> tuple[Tensor | Pieced, Tensor]:
     if old is None:
         return new, new
-    supported_if(old.dtype == new.dtype, "a quantised cache is not supported")
+    supported_if(old.dtype == new.dtype, f"a cache of {old.dtype} is not supported here")
     expect(old.rank == 4, "a past does not have rank 4")
     expect_shape(old, replaced(new.shape, 2, old.shape[2]), "a past")
     return cache.append(old, new)
