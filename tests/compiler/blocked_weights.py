@@ -19,10 +19,10 @@ def rounded_in_blocks(a, block):
     return (codes * (largest / np.float32(127))).reshape(len(a), -1)[:, : a.shape[1]]
 
 
-def n_bits(depth, columns, bits, block, zeros, level):
-    """A model of one product with a bias, and what it must give."""
+def n_bits(depth, columns, bits, block, zeros, level, scale_type="float32"):
+    """A model of one product with a bias, and what it must give. Its scales fit `scale_type`."""
     codes = random(columns, depth, dtype="uint8", high=1 << bits)
-    scales = random(columns, -(-depth // block)) / 9
+    scales = (random(columns, -(-depth // block)) / 9).astype(scale_type).astype("float32")
     zero = random(*scales.shape, dtype="uint8", high=1 << bits) + np.float32(zeros == "float") / 4
     given = {
         "none": None,

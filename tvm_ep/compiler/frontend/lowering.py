@@ -14,12 +14,13 @@ from tvm_ep.compiler.frontend.ops.keywords import checked_keywords
 from tvm_ep.compiler.frontend.ops.registry import operator_for
 from tvm_ep.compiler.frontend.packed_weights import from_packed
 from tvm_ep.compiler.ir.assumptions import Assumptions, MismatchError, UnsupportedError
-from tvm_ep.compiler.ir.graph import Graph, Tensor, weight
+from tvm_ep.compiler.ir.graph import Derivation, Graph, Tensor, weight
 from tvm_ep.compiler.ir.sizes import Size, Sym, Symbol
 from tvm_ep.compiler.ir.tensors import constant, copy, from_sizes
 from tvm_ep.compiler.ir.term import walk
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.errors import CompileError, InvalidInputError
+from tvm_ep.runtime.program.narrow import EXACT_IN_FLOAT16
 from tvm_ep.runtime.program.recipe import Array, Recipe
 
 Scope = MutableMapping[str, "Tensor | UnsupportedError"]
@@ -149,7 +150,10 @@ def _constant(initializer: onnx.TensorProto) -> Tensor:
         return constant(onnx.numpy_helper.to_array(initializer))
     if dtype in signature.SUB_BYTE:
         return weight(from_packed(initializer.name, shape, dtype))
-    return weight(Recipe("source", shape, dtype, argument=(initializer.name,)))
+    source = weight(Recipe("source", shape, dtype, argument=(initializer.name,)))
+    if initializer.doc_string == EXACT_IN_FLOAT16:
+        source.derivation = Derivation(EXACT_IN_FLOAT16, ())
+    return source
 
 
 def true_inputs(body: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:

@@ -21,6 +21,9 @@ from tvm_ep.compiler.ir.tensors import (
     replaced,
     reshape,
 )
+from tvm_ep.runtime.program.narrow import EXACT_IN_FLOAT16
+
+_KEEP_THEIR_VALUES = ("reshape", "transpose", "cast", "slice", "repeat")
 
 
 @dataclass(frozen=True)
@@ -137,3 +140,12 @@ def known_value(x: Tensor) -> float | None:
     values = set() if x.content is None else set(x.content.flat)
     value = values.pop() if len(values) == 1 else None
     return value if isinstance(value, int | float) else None
+
+
+def is_exact_in_float16(x: Tensor) -> bool:
+    """Whether the compiler knows that float16 holds each of its elements."""
+    while x.dtype not in ("float16", "uint8", "int8"):
+        if x.derivation is None or x.derivation.operation not in _KEEP_THEIR_VALUES:
+            return x.derivation is not None and x.derivation.operation == EXACT_IN_FLOAT16
+        (x,) = x.derivation.operands
+    return True

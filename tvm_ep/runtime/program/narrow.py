@@ -7,6 +7,9 @@ import numpy as np
 
 _Array = np.ndarray[Any, Any]
 
+EXACT_IN_FLOAT16 = "exact in float16"
+"""The `doc_string` that tells the compiler that float16 holds all of an initializer's values."""
+
 _CHUNK = 1 << 18  # elements that are rounded at once, so that they stay in the cache
 _SMALLEST_SQUARE = 1e-30  # below it, a sum of squares may have lost some to underflow
 

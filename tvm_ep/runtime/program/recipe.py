@@ -81,6 +81,7 @@ _MAKE: dict[str, Callable[..., Array]] = {
     "sum": lambda recipe, array: array.sum(recipe.argument, recipe.dtype).reshape(recipe.shape),
     "magnitude": _magnitude,
     "cast": lambda recipe, array: array,
+    "exact cast": lambda recipe, array: array,  # of values that the new type is known to hold
     "add": lambda recipe, left, right: left + right,
     "sub": lambda recipe, left, right: left - right,
     "mul": lambda recipe, left, right: left * right,

@@ -112,7 +112,7 @@ def _unpaired(recipe: Recipe, made: Array, position: int) -> Array:
 
 
 _UNDO: dict[str, Callable[[Recipe, Array, int], Array]] = {
-    **dict.fromkeys(("reshape", "rarely_read", "cast", "slice"), _unchanged),
+    **dict.fromkeys(("reshape", "rarely_read", "cast", "exact cast", "slice"), _unchanged),
     "transpose": lambda recipe, made, _: made.transpose(np.argsort(recipe.argument)),
     "pad": _corner,
     "broadcast": _corner,

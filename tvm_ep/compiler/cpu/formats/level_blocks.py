@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.cpu.formats import dots
 from tvm_ep.compiler.cpu.formats.blocks import BlockFormat, RoundedBlocks
-from tvm_ep.compiler.cpu.formats.format import Cursor, Format, Plain, in_panels
+from tvm_ep.compiler.cpu.formats.format import Cursor, Format, Plain
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.dtypes import DTYPES, unsigned
 from tvm_ep.compiler.ir.expr import (
@@ -31,9 +31,9 @@ from tvm_ep.compiler.ir.expr import (
     where,
 )
 from tvm_ep.compiler.ir.graph import Tensor
-from tvm_ep.compiler.ir.quantised import Quantised, known_value
-from tvm_ep.compiler.ir.sizes import Size, round_up
-from tvm_ep.compiler.ir.tensors import cast, made_at_load, move_axis, pad_end, reshape
+from tvm_ep.compiler.ir.quantised import Quantised, is_exact_in_float16, known_value
+from tvm_ep.compiler.ir.sizes import Size, ceildiv, round_up
+from tvm_ep.compiler.ir.tensors import cast, in_row_major, made_at_load, move_axis, pad_end, reshape
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
@@ -48,6 +48,7 @@ _Rounding = tuple[Expr, Callable[[Expr], Expr]]
 @dataclass(frozen=True)
 class LevelBlocks(BlockFormat):
     zero: int | None  # the zero point, or None if each block has its own
+    header: str  # the type of the scales and of such zero points
 
     @staticmethod
     def of(target: Target, weights: Quantised) -> LevelBlocks:
@@ -59,43 +60,62 @@ class LevelBlocks(BlockFormat):
         )  # the rest is padding
         zero = known_value(weights.zero)
         common = int(zero) if zero is not None and zero in stored.values else None
+        header = _header_type(target, weights, common)
         if weights.rounds_rows:
             dot = dots.for_integers(target, range(-127, 128), stored.values, block)
-            return BytesByLevels(dot, stored.name, block, common)
+            return BytesByLevels(dot, stored.name, block, common, header)
         dot = dots.multiply_add("float32")
         if weights.table:
-            return FloatsByTable(dot, stored.name, block, common, weights.table)
-        return FloatsByLevels(dot, stored.name, block, common)
+            return FloatsByTable(dot, stored.name, block, common, header, weights.table)
+        return FloatsByLevels(dot, stored.name, block, common, header)
+
+    def _line_bytes(self, width: int) -> int:
+        """The bytes of one line of the header."""
+        return width * DTYPES[self.header].bits // 8
 
     def header_bytes(self, width: int) -> int:
-        return 4 * width * (2 if self.zero is None else 1)
+        return self._line_bytes(width) * (2 if self.zero is None else 1)
+
+    def scale(self, at: Cursor, column: Size) -> Expr:
+        return Pointer(at.panel, self.header)[column].astype("float32")
 
     def operand_registers(self, vectors: int) -> int:
         """A word of several parts is kept, and so is the mask that takes them out."""
         return super().operand_registers(vectors) + (vectors + 1 if self.parts > 1 else 0)
 
     def pack_levels(self, weights: Quantised, width: int) -> Tensor:
-        """[..., depth, column] weights as [..., panel, line, column]."""
+        """[..., depth, column] weights as [..., panel, block, word]."""
         *batch, depth, columns = weights.levels.shape
-        count = self.chunks(depth)
+        count, panels = self.chunks(depth), ceildiv(columns, width)
         blocks = (*batch, columns, count)
+
+        def by_panel(by_column: Tensor) -> Tensor:
+            """[..., column, block, line] as [..., panel, block, line and column]."""
+            lines = by_column.shape[-1]
+            padded = pad_end(by_column, (*batch, panels * width, count, lines))
+            split = reshape(padded, (*batch, panels, width, count, lines))
+            return reshape(move_axis(split, -3, -1), (*batch, panels, count, lines * width))
+
+        def header(values: Tensor) -> Tensor:
+            by_column = move_axis(cast(values, "float32"), -2, -1)
+            stored = made_at_load("exact cast", by_column.shape, self.header, by_column)
+            line = by_panel(
+                reshape(made_at_load("broadcast", blocks, self.header, stored), (*blocks, 1))
+            )
+            return made_at_load(
+                "bits", (*line.shape[:-1], self._line_bytes(width) // 4), "int32", line
+            )
+
         levels = pad_end(move_axis(weights.levels, -2, -1), (*batch, columns, count * self.block))
         shape = (*blocks, self.chunk_lines)
         if packed := levels.source("unpack"):
             words = made_at_load("bits", shape, "int32", packed)
         else:
             words = made_at_load("pack", shape, "int32", levels, argument=[weights.bits])
-
-        def header(values: Tensor) -> Tensor:
-            by_column = move_axis(cast(values, "float32"), -2, -1)
-            spread = made_at_load("broadcast", blocks, "float32", by_column)
-            return made_at_load("bits", (*blocks, 1), "int32", spread)
-
-        headers = [header(weights.scale), *([header(weights.zero)] if self.zero is None else [])]
-        lines = len(headers) + self.chunk_lines
-        joined = made_at_load("join", (*blocks, lines), "int32", *headers, words)
-        return in_panels(
-            move_axis(reshape(joined, (*batch, columns, count * lines)), -2, -1), width
+        headers = (weights.scale, weights.zero) if self.zero is None else (weights.scale,)
+        shape = (*batch, panels, count, self.chunk_bytes(width) // 4)
+        return in_row_major(
+            made_at_load("join", shape, "int32", *map(header, headers), by_panel(words))
         )
 
     def readable(self, rows: Tensor) -> Tensor:
@@ -104,13 +124,21 @@ class LevelBlocks(BlockFormat):
 
     def own_zero(self, body: Cursor, column: Size) -> Expr:
         """The zero point of a column, which lies just before the block's body."""
-        return Pointer(body.panel, "float32")[column - body.width]
+        return Pointer(body.panel, self.header)[column - body.width].astype("float32")
 
     def operand(self, at: Cursor, word: Expr, part: int, column: Size) -> Expr:
         if self.parts == 1:
             return word
         bits, field = DTYPES[self.stored].bits, DTYPES[self.dot.right].bits
         return word >> part * bits & sum((1 << bits) - 1 << start for start in range(0, 32, field))
+
+
+def _header_type(target: Target, weights: Quantised, common_zero: int | None) -> str:
+    """float16 if that loses nothing. Scales in float32 are a fifth of a 4-bit model's bytes."""
+    converts = target.architecture == "aarch64" or "f16c" in target.features
+    is_zero_exact = common_zero is not None or is_exact_in_float16(weights.zero)
+    is_exact = is_exact_in_float16(weights.scale) and is_zero_exact
+    return "float16" if converts and is_exact else "float32"
 
 
 @dataclass(frozen=True)
@@ -230,7 +258,7 @@ class StateByLevels(BytesByLevels):
     def of(target: Target, weights: Quantised) -> StateByLevels:
         block, zero = -(-weights.levels.static_shape[-2] // 16) * 16, known_value(weights.zero)
         dot = dots.for_integers(target, range(-255, 256), range(256))
-        return StateByLevels(dot, "uint8", block, None if zero is None else int(zero))
+        return StateByLevels(dot, "uint8", block, None if zero is None else int(zero), "float32")
 
     def _rounding(self, code: CodeWriter, block: Pointer) -> _Rounding:
         low = code.variable(smaller(reduce("min", [self.block], lambda k: block[k]), 0))
