@@ -26,6 +26,13 @@ def test_vectors_and_registers_follow_from_the_cpu(text, vector_bytes, registers
     assert (target.vector_bytes, target.registers) == (vector_bytes, registers)
 
 
+@pytest.mark.parametrize(
+    ("text", "kilobytes"), [("haswell", 256), ("znver3", 512), ("sapphirerapids", 2048)]
+)
+def test_the_size_of_the_cache_follows_from_the_cpu_and_not_from_its_vectors(text, kilobytes):
+    assert resolve_target(text).cache_bytes == kilobytes * 1024
+
+
 def test_the_host_needs_no_feature_that_it_lacks():
     assert resolve_target("").features <= cpu.host().features
 

@@ -29,6 +29,15 @@ _NO_INSTRUCTION = re.compile(
 )
 """LLVM's features that only say what is quick. To miss one costs a little speed, and no safety."""
 
+_SECOND_LEVEL_KILOBYTES = {
+    r"znver[1-3]|icelake-client|rocketlake|cortex-x\d+": 512,
+    r"znver\d+|x86-64-v4|skylake-avx512|(cascade|cooper)lake|neoverse-\w+|grace": 1024,
+    r"icelake-server|(tiger|alder|raptor)lake": 1280,
+    r"\w+rapids(-d)?|(meteor|arrow|lunar|panther)lake(-s)?": 2048,
+}
+"""By LLVM's name for a CPU, with the first match counting. A name that covers cores of several
+sizes has the least, and any other has 256, as Haswell does."""
+
 
 @dataclass(frozen=True)
 class Target:
@@ -36,6 +45,7 @@ class Target:
     name: str
     attributes: tuple[str, ...] = ()
     features: frozenset[str] = frozenset()
+    cache_line_bytes: int = 64
 
     @property
     def vector_bytes(self) -> int:
@@ -47,8 +57,11 @@ class Target:
 
     @property
     def cache_bytes(self) -> int:
-        """A core's second-level cache, at the low end for CPUs with such vectors."""
-        return (1024 if "avx512f" in self.features else 256) * 1024
+        """The size of a core's own second-level cache."""
+        for pattern, kilobytes in _SECOND_LEVEL_KILOBYTES.items():
+            if re.fullmatch(pattern, self.name):
+                return kilobytes * 1024
+        return 256 * 1024
 
     @property
     def has_byte_dot(self) -> bool:

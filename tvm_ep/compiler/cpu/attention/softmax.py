@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 COST_OF_A_SCORE = 32  # in multiply-adds
 _BLOCK = 2048  # scores, which stay in the first-level cache
 _MOST_ROWS = 8
-_CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -98,7 +97,9 @@ def exponentiate(
     total = code.variable(const(0, row.dtype), lane)
     for j in code.masked_vectors(round_up(length, width), lane):
         for first in starts:
-            for line in range(0, width * np.dtype(first.dtype).itemsize, _CACHE_LINE):
+            for line in range(
+                0, width * np.dtype(first.dtype).itemsize, code.target.cache_line_bytes
+            ):
                 code.prefetch((first + substitute(j, {lane: 0})).address + line)
         power = code.variable(apply("exp_nonpositive", row[j] - peak))
         code.store(row[j], power)

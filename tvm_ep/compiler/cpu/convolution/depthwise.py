@@ -30,7 +30,6 @@ MOST_TAPS = 32
 """Along the last axis, where they are unrolled."""
 
 _SUMS = 8  # independent vectors, which hides the latency of a multiply-add
-_LINE = 16  # channels in a cache line
 _COST_OF_A_PASS = 16  # in multiply-adds
 
 
@@ -67,10 +66,9 @@ class Depthwise(Kernel):
     def emit(self, code: CodeWriter) -> None:
         window, channels, outputs = self.window, self.channel.extent, self.output.extent
         # A whole cache line of channels at once, unless its weights would not fit the registers.
-        width = (
-            _LINE if window.taps * _LINE // code.lanes < code.target.registers - 4 else code.lanes
-        )
-        width = width if self.dot.group == 1 else code.lanes
+        width = code.target.cache_line_bytes // 4
+        if self.dot.group > 1 or window.taps * width // code.lanes >= code.target.registers - 4:
+            width = code.lanes
         length = _SUMS * code.lanes // width
         reach = (length - 1) * window.stride + (window.taps - 1) * window.dilation + 1
         sums = code.scratch(self.dot.accumulator, length * channels)

@@ -55,7 +55,6 @@ if TYPE_CHECKING:
 
 _MOST_FILTERS, _MOST_VECTORS = 6, 8  # of a register tile
 _MOST_LINE_TAPS = 11  # whose weights are in registers
-_LINE = 16  # floats in a line of the cache
 _SUMS = 4096  # of a block, for a tile's filters. They stay in the first-level cache
 _MOST_PIXELS = 2048
 _SHORTEST_LINE = 64  # that is cut from a longer one
@@ -302,7 +301,7 @@ class _Sums:
         columns = [(first + vector) * code.lanes + lane for vector in range(vectors)]
         # About where these sums will be stored: those lines arrive while they are computed.
         for i, vector in itertools.product(
-            range(self.filters), range(0, vectors, _LINE // code.lanes)
+            range(self.filters), range(0, vectors, code.target.cache_line_bytes // 4 // code.lanes)
         ):
             start = results[0] + i * (results[1] - results[0])
             code.prefetch((Pointer(start, "float32") + (first + vector) * code.lanes).address)

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 _MOST_ROWS = 8  # each needs a general register for its pointer
 _MOST_VECTORS = 4
-_CACHE_LINE = 64
 _SUMS_IN_FLIGHT = 8  # that hide the latency of a multiply-add
 _LONGEST_SUM = 256  # lines, whose roundings add up to at most 1.6e-5 of the terms
 _MOST_UNROLLED = 4
@@ -177,7 +176,7 @@ class _Multiply:
         # Each line prefetches a little of each span: its share, but at most a line of the cache.
         lines = ceildiv(given.rows, height) * given.taps * given.chunks * tile.format.chunk_lines
         paces = [
-            Span(address, code.index(minimum(ceildiv(size, lines), _CACHE_LINE)))
+            Span(address, code.index(minimum(ceildiv(size, lines), code.target.cache_line_bytes)))
             for address, size in zip(spans[::2], spans[1::2], strict=True)
         ]
         taps = code.index(maximum(_LONGEST_SUM // maximum(given.chunks, 1), 1))
@@ -206,7 +205,12 @@ class _Pass:
         if isinstance(format, BlockFormat):
             self._in_blocks(format)
         elif is_whole and (tile.dtype != "int32" or format.dot.result != "total"):
-            self._in_one_sum(min(max(4 * _CACHE_LINE // tile.chunk_bytes, 1), _MOST_UNROLLED))
+            self._in_one_sum(
+                min(
+                    max(4 * self.code.target.cache_line_bytes // tile.chunk_bytes, 1),
+                    _MOST_UNROLLED,
+                )
+            )
         elif tile.dtype == "int32":  # LLVM would regroup unrolled sums, and run out of registers.
             self._in_one_sum(format.dot.shape.words)
         elif chains == 1 or self.height * tile.vectors >= _SUMS_IN_FLIGHT:
@@ -322,7 +326,7 @@ class _Pass:
     def _prefetch(self, ahead: Sequence[Span], lines_done: Size, line: Size, size: int = 0) -> None:
         """Fetches a line's share of the spans or, for very few rows, what lies further on."""
         if self.height <= _STREAMING_ROWS and self.tile.format.per_word > 1:
-            for offset in range(0, size or self.tile.line_bytes, _CACHE_LINE):
+            for offset in range(0, size or self.tile.line_bytes, self.code.target.cache_line_bytes):
                 self.code.prefetch(line + offset + _STREAMING_DISTANCE)
             return
         for start, pace in ahead:

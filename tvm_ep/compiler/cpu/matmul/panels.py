@@ -19,8 +19,6 @@ from tvm_ep.compiler.ir.term import substitute
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
-_CACHE_LINE = 64
-
 
 @dataclass(frozen=True)
 class Matrix:
@@ -45,7 +43,7 @@ class Matrix:
             lane = next((a for a in axes_of(line + column) if a not in code.bound), None)
             start = substitute(address_of(read), {lane: 0}) if lane else address_of(read)
             size = (int(lane.high) + 1 if lane else 1) * np.dtype(read.dtype).itemsize
-            for offset in range(0, size, _CACHE_LINE):
+            for offset in range(0, size, code.target.cache_line_bytes):
                 code.prefetch(start + offset)
 
     def part(self, axis: Axis, first: Size, count: Size) -> Matrix:
