@@ -4,7 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-import onnx
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from tests.support import parse
 from tvm_ep.compiler.frontend.analysis import analyse
@@ -15,7 +15,7 @@ from tvm_ep.compiler.pipeline import BACKEND
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 
 _MARK = "<!-- Generated from here on, by `python -m tests.compiler.operator_table`. -->"
-_LISTED_OPSET = 23  # the newest that every supported version of onnx knows
+LISTED_OPSET = 28  # the newest that ORT loads
 _TYPE_SETS = {ANY: "any", NUMBERS: "numbers", FLOATS: "floats", INTEGERS: "integers"}
 _INPUTS = """float[n, 32, h, w] x, double[n, n] wide, float[4] floats, int64[1] number, bool flag,
     uint8[1, 1, 2, 2] u, float[1, 131, 1] signal"""
@@ -74,11 +74,16 @@ def _reason(node):
 
 
 def _missing():
-    schemas = onnx.defs.get_all_schemas_with_history()
+    schemas = get_all_operator_schema()
     names = {
-        each.name for each in schemas if not each.domain and each.since_version <= _LISTED_OPSET
+        each.name for each in schemas if not each.domain and each.since_version <= LISTED_OPSET
     }
     return ", ".join(sorted(names - OPERATORS.keys()))
+
+
+def newest_opset():
+    """Of the installed ORT."""
+    return max(each.since_version for each in get_all_operator_schema() if not each.domain)
 
 
 def current_page():
@@ -90,7 +95,7 @@ def current_page():
         "## Forms that fall back",
         _table(("Form", "The reason in the report"), *refusals),
         "## Operators that fall back",
-        f"Those of other domains, and these of ONNX's, up to opset {_LISTED_OPSET}. "
+        f"Those of other domains, and these of ONNX's, up to opset {LISTED_OPSET}. "
         "Where ORT expands one into simpler operators, those run on TVM.",
         _missing() + ".",
     ]

@@ -35,6 +35,7 @@ class Builder:
         self.cache_hits = 0
         self._options = options
         self._for_export = for_export
+        self._broken_assumptions: set[str] = set()
         self._may_compile = may_compile
         self._cache = Cache(options.cache_dir)
 
@@ -75,7 +76,27 @@ class Builder:
         unless the label is a text that stands for the example.
         """
         self.require_permission("these inputs need code that the session does not have")
-        return self._get(f"variant {label}", [model], settings, example)
+        program, is_new = self._get(f"variant {label}", [model], settings, example)
+        if is_new:
+            self._warn_of_variant(model, settings, example)
+        return program, is_new
+
+    def _warn_of_variant(
+        self, model: onnx.ModelProto, settings: Settings, example: Mapping[str, Array]
+    ) -> None:
+        """Warns once of each assumption that has made a run wait for the compiler."""
+        with _compiler_lock, forks_held_off():
+            from tvm_ep.compiler.frontend.explanations import broken_assumption
+
+            assumption = broken_assumption(model, settings, example)
+        if assumption not in self._broken_assumptions:
+            self._broken_assumptions.add(assumption)
+            logger.warning(
+                "a run had to wait for a compile, since the session's code assumed that %s. To "
+                "compile ahead, run such inputs once with the same cache_dir, which keeps the "
+                "code, or fix the model's shapes with the options input_names and input_shapes",
+                assumption,
+            )
 
     def edge_variants(self, model: onnx.ModelProto, settings: Settings) -> list[Program]:
         """Variants for the everyday inputs that the partition's general code does not take."""

@@ -73,7 +73,7 @@ def _needs_a_variant(graph: Graph, example: _Example) -> bool:
     return guard is not None and not guard.complaint
 
 
-def first_broken_guard(graph: Graph, example: _Example) -> Guard | None:
+def first_broken_guard(graph: Graph, example: Mapping[str, Array]) -> Guard | None:
     """The guard at which `plan` would stop for these inputs, if any."""
     values: dict[Symbol, int] = {}
     pairs: list[tuple[Size, int]] = []

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from tvm_ep.compiler.ir.sizes import Shape, Size, Sym, Symbol, bounds, never_negative, typical
 from tvm_ep.compiler.ir.term import replace_terms, walk
 
+_LARGE_SIZES = (1 << 20, 3**15)
+
 
 class UnsupportedError(Exception):
     """A node that is left to ORT. The message is the reason."""
@@ -30,6 +32,11 @@ class Guard:
 def simpler(a: Size, b: Size) -> Size:
     """The one with fewer terms, of two sizes that are known to be equal."""
     return min(a, b, key=lambda size: len(list(walk(size))))
+
+
+def _is_usually_one(size: Size) -> bool:
+    """Whether a size is 1 once the free ones are large, as the length of `x[-1:]` is."""
+    return all(typical(size, large) == 1 for large in _LARGE_SIZES)
 
 
 class Assumptions:
@@ -116,17 +123,20 @@ class Assumptions:
 
     def is_broadcast(self, size: Size, to: Size) -> bool:
         """Whether a size that `broadcast` has taken is a 1 that is repeated."""
-        return size == 1 or (self.has_example and self._value(size) != self._value(to))
+        if self.has_example:
+            return size == 1 or self._value(size) != self._value(to)
+        return size == 1 or (_is_usually_one(size) and not _is_usually_one(to))
 
     def _broadcast(self, a: Size, b: Size) -> Size:
         if a == 1 or b == 1:
             return b if a == 1 else a
-        if self._may_equal(a, b):
-            return self._equate(a, b)
         for one, other in ((a, b), (b, a)):
-            if self._value(one) == 1 and self.has_example:
+            is_one = self._value(one) == 1 or not self.has_example
+            if is_one and self.is_broadcast(one, other):
                 self._equate(one, 1)
                 return other
+        if self._may_equal(a, b):
+            return self._equate(a, b)
         return self.same(a, b, "sizes that must broadcast")
 
     def _may_equal(self, a: Size, b: Size) -> bool:

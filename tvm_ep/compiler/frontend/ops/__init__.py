@@ -1,6 +1,7 @@
 """ONNX's operators, one file a family. Each function both judges a node and lowers it."""
 
 from tvm_ep.compiler.frontend.ops import (
+    activated,
     attention,
     blocked,
     contrib,
@@ -28,6 +29,7 @@ from tvm_ep.compiler.frontend.ops import (
 )
 
 __all__ = [
+    "activated",
     "attention",
     "blocked",
     "contrib",

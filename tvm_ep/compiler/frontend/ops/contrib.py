@@ -38,6 +38,11 @@ def quick_gelu(x: Expr, *, alpha: float = 1.702) -> Expr:
     return swish(x, alpha=alpha)
 
 
+@elementwise("com.microsoft.ScaledSiLU")
+def scaled_silu(x: Expr, scale: Expr | None = None, *, alpha: float = 1.0) -> Expr:
+    return swish(x * (scale or alpha))
+
+
 def _with_skip(x: Tensor, skip: Tensor, bias: Tensor | None, outputs: tuple[bool, ...]) -> Tensor:
     supported_if(not any(outputs[1:3]), "its outputs for training are not supported")
     if x.rank == skip.rank == 3 and not sizes().usually_equal(x.shape[:1], skip.shape[:1]):
@@ -128,7 +133,7 @@ def embed_layer_normalization(
     return [y, lengths, total]
 
 
-@lowers("com.microsoft.FusedMatMul")
+@lowers("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
 def fused_mat_mul(
     a: Tensor,
     b: Tensor,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ep.compiler.frontend.ops.operands import scalar, supported_if
+from tvm_ep.compiler.frontend.ops.operands import expect, scalar, supported_if
 from tvm_ep.compiler.frontend.ops.registry import elementwise, lowers, moves
 from tvm_ep.compiler.frontend.signature import ANY, FLOATS, INTEGERS, NUMBERS, dtype_of
 from tvm_ep.compiler.ir.expr import Expr, apply, clamp, const, fma, larger, smaller, where
@@ -69,12 +69,14 @@ def div(a: Tensor, b: Tensor) -> Tensor:
 
 
 @lowers("Mod", dtypes=NUMBERS)
-def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+def mod(a: Tensor, b: Tensor, *, fmod: int = 0, opset: int) -> Tensor:
     def remainder(x: Expr, y: Expr) -> Expr:
         rest = apply("rem", x, y)
+        if x.is_float and not fmod:  # a zero takes the divisor's sign too
+            rest = where(rest.equals(0), where(y < 0, -abs(rest), abs(rest)), rest)
         return rest if fmod else where(~rest.equals(0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
 
-    supported_if(fmod or a.dtype in INTEGERS, "a float's remainder needs fmod=1")
+    supported_if(fmod or a.dtype in INTEGERS or opset >= 28, "a float's remainder needs fmod=1")
     _check_divisor(b)
     return pointwise(remainder, a, b)
 
@@ -94,11 +96,14 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
     return pointwise(element, base, exponent)
 
 
-@elementwise("BitShift", tuple(dtype for dtype in INTEGERS if dtype.startswith("u")))
+@elementwise("BitShift", INTEGERS)
 def bit_shift(x: Expr, amount: Expr, *, direction: str) -> Expr:
+    """An amount out of range shifts all bits out, which leaves the sign or zeros."""
     bits = 8 * np.dtype(x.dtype).itemsize
-    safe = amount & (bits - 1)
-    return where(amount < bits, x << safe if direction == "LEFT" else x >> safe, 0)
+    safe, is_in_range = amount & (bits - 1), (amount >= 0) & (amount < bits)
+    if direction == "LEFT":
+        return where(is_in_range, x << safe, 0)
+    return where(is_in_range, x >> safe, 0 if x.dtype.startswith("u") else x >> bits - 1)
 
 
 @elementwise("Sign", NUMBERS)
@@ -133,6 +138,14 @@ def cast_(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> T
 @moves("CastLike")
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return cast(x, like.dtype)
+
+
+@moves("BitCast")
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
+    dtype = dtype_of(to)
+    supported_if("bool" not in (x.dtype, dtype), "the bits of a truth value are not supported")
+    expect(np.dtype(dtype).itemsize == x.itemsize, "the two types differ in width")
+    return x if dtype == x.dtype else pointwise(lambda value: value.reinterpret(dtype), x)
 
 
 @moves("Identity")
@@ -217,6 +230,11 @@ def hard_swish(x: Expr) -> Expr:
 @elementwise("Swish")
 def swish(x: Expr, *, alpha: float = 1.0) -> Expr:
     return x * apply("sigmoid", x * alpha)
+
+
+@elementwise("SwiGLU")
+def swish_gated(gate: Expr, value: Expr, *, alpha: float = 1.0) -> Expr:
+    return swish(gate, alpha=alpha) * value
 
 
 @elementwise("Softsign")

@@ -92,7 +92,7 @@ def _by_tuples(x: Tensor, indices: Tensor, batch: int) -> tuple[Shape, Callable[
     return (*indices.shape[:-1], *x.shape[batch + depth :]), place
 
 
-@lowers("GatherND", dtypes=ANY, widens=False)
+@lowers("GatherND", "com.microsoft.GatherND", dtypes=ANY, widens=False)
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     shape, place = _by_tuples(x, indices, batch_dims)
     return compute(shape, lambda *index: x[place(index)])

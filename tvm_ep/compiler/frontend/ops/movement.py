@@ -265,7 +265,7 @@ def center_crop_pad(x: Tensor, shape: Tensor, *, axes: Ints | None = None) -> Te
     return window(x, starts, full)
 
 
-@moves("Trilu")
+@moves("Trilu", "com.microsoft.Trilu")
 def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     expect(x.rank >= 2, "the input is not a matrix")
     diagonal = scalar(k) if k else lift(0)

@@ -50,7 +50,7 @@ def _neighbour(
     return _Neighbour(compute(centres.shape, place), compute(centres.shape, weight))
 
 
-@lowers("GridSample")
+@lowers("GridSample", "com.microsoft.GridSample")
 def grid_sample(
     x: Tensor,
     grid: Tensor,
