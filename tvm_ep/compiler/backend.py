@@ -14,7 +14,8 @@ from tvm_ep.runtime.tuning.knobs import SPACES, STRATEGIES
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
+R = TypeVar("R")
 C = TypeVar("C", bound=Computation)
 
 
@@ -32,12 +33,12 @@ class Schedule(Generic[C]):
         """Writes the code of one task."""
         raise NotImplementedError
 
-    def offered_for(self, computation: C, is_favoured: bool = True) -> Offer[Scheduled]:
-        return Offer(self.strategy, lambda: Scheduled(computation, self), is_favoured)
+    def offered_for(self, computation: C, is_favoured: bool = True) -> Offer[Kernel]:
+        return Offer(self.strategy, lambda: Kernel(computation, self), is_favoured)
 
 
 @dataclass(frozen=True)
-class Scheduled:
+class Kernel:
     """A computation, and the schedule by which it is carried out."""
 
     computation: Computation
@@ -45,20 +46,6 @@ class Scheduled:
 
     def emit(self, code: CodeWriter) -> None:
         self.schedule.emit(code, self.computation)
-
-
-@dataclass(frozen=True)
-class Kernel(Computation):
-    @property
-    def work(self) -> Size:
-        return 0
-
-    @property
-    def workload(self) -> str:
-        return ""
-
-    def emit(self, code: CodeWriter) -> None:
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -91,7 +78,7 @@ class Knobs:
         value = graph.settings.knobs.get(graph.settings.key_of(self.workload), {}).get(knob)
         return value if value in values else None
 
-    def choose(self, offers: Iterable[Offer[T] | None]) -> T:
+    def choose(self, offers: Iterable[Offer[R] | None]) -> R:
         """Carries out the offer that the record names, or else the first that is favoured."""
         by_number = {STRATEGIES.index(offer.strategy): offer for offer in offers if offer}
         if (asked := self.get("strategy", by_number)) is not None:
@@ -109,7 +96,7 @@ class Backend(Protocol):
         It also schedules each step that packs an operand, since tensors are laid out after this.
         """
 
-    def kernel_for(self, computation: Computation) -> Scheduled:
+    def kernel_for(self, computation: Computation) -> Kernel:
         """Schedules any other step, once the layout has given its reads their offsets."""
 
 

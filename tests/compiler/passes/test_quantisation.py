@@ -26,7 +26,7 @@ def test_a_residual_block_gives_the_codes_of_orts_fused_kernels(zero, target):
     report = session.report()
     assert not report.remarks
     assert any({"mix_y", "sum_y", "sum_k"} <= set(call.nodes) for call in report.calls)
-    assert not any("float32" in call.workload for call in report.calls)
+    assert not any(call.workload.startswith("gemm float32") for call in report.calls)
 
 
 def test_a_transposed_matrix_is_multiplied_in_bytes_and_any_bias_is_added():

@@ -1,25 +1,19 @@
 """The CPU backend: which algorithm, and then which kernel, each step gets."""
 
-from dataclasses import dataclass
 from typing import Any
 
-from tvm_ep.compiler.backend import Kernel, Knobs, Schedule, Scheduled
-from tvm_ep.compiler.cpu import top_k, zero_points
-from tvm_ep.compiler.cpu.attention.attention import BlockedAttention
+from tvm_ep.compiler.backend import Kernel, Schedule
+from tvm_ep.compiler.cpu import recurrent, top_k, zero_points
+from tvm_ep.compiler.cpu.attention import attention
 from tvm_ep.compiler.cpu.attention.softmax import RowSoftmax
-from tvm_ep.compiler.cpu.convolution import convolution
-from tvm_ep.compiler.cpu.convolution.channel_order import use_planar_kernels
+from tvm_ep.compiler.cpu.convolution import channel_order, convolution
 from tvm_ep.compiler.cpu.declining import reason_to_decline
-from tvm_ep.compiler.cpu.kernel import TiledKernel
 from tvm_ep.compiler.cpu.linear_attention import StripsThroughTime
 from tvm_ep.compiler.cpu.loops import loops
 from tvm_ep.compiler.cpu.loops.serial import SerialCheck, SerialUpdate
 from tvm_ep.compiler.cpu.matmul import matmul
-from tvm_ep.compiler.cpu.matmul.gemm import Gemm
-from tvm_ep.compiler.cpu.matmul.streamed_gemm import streamed_if_better
-from tvm_ep.compiler.cpu.recurrent import TimeLoop
 from tvm_ep.compiler.cpu.state import CopyUnlessInPlace, RowCopy
-from tvm_ep.compiler.cpu.target import resolve_target
+from tvm_ep.compiler.cpu.target import current_target
 from tvm_ep.compiler.ir.attention import Attention, Softmax
 from tvm_ep.compiler.ir.computation import Computation
 from tvm_ep.compiler.ir.graph import Graph, Tensor, TensorOperation
@@ -28,34 +22,17 @@ from tvm_ep.compiler.ir.loops import Check, Loops, Update
 from tvm_ep.compiler.ir.products import Convolution, Exact, MatMul, TransposedConvolution
 from tvm_ep.compiler.ir.quantised import BlockedMatMul
 from tvm_ep.compiler.ir.recurrence import Recurrence
-from tvm_ep.compiler.ir.sizes import Size
 from tvm_ep.compiler.ir.state import CarryOver, StoreRows
 from tvm_ep.compiler.ir.term import parts
 from tvm_ep.compiler.ir.top_k import TopK
 
-_KERNELS: dict[type[Computation], type[Kernel]] = {
-    Attention: BlockedAttention,
-    Recurrence: TimeLoop,
-    Softmax: RowSoftmax,
-}
-
 _ONLY_SCHEDULES: dict[type[Computation], Schedule[Any]] = {
     Check: SerialCheck(),
     LinearAttention: StripsThroughTime(),
+    Softmax: RowSoftmax(),
     StoreRows: RowCopy(),
     Update: SerialUpdate(),
 }
-
-
-@dataclass(frozen=True)
-class _OwnSchedule(Schedule[Kernel]):
-    strategy = "own"
-
-    def work(self, computation: Kernel) -> Size:
-        return _kernel_for(computation).work
-
-    def emit(self, code: Any, computation: Kernel) -> None:
-        computation.emit(code)
 
 
 class CpuBackend:
@@ -63,43 +40,29 @@ class CpuBackend:
         return reason_to_decline(computation)
 
     def choose_algorithms(self, graph: Graph) -> None:
-        use_planar_kernels(graph, resolve_target(graph.settings.target))
+        planar = channel_order.planar_steps(graph, current_target())
         for step in graph.rebuilding():
-            if isinstance(step.computation, TensorOperation):
-                graph.define(step.writes[0], _by_algorithm, step.computation)
-            else:
-                graph.steps.append(step)
-        target, inputs = resolve_target(graph.settings.target), set(graph.inputs)
-        for step in graph.rebuilding():
-            if step.inverse and inputs.issuperset(step.reads):
-                inputs.update(step.writes)
-            if not isinstance(step.computation, (Kernel, *_KERNELS)):
-                graph.steps.append(step)
-                continue
-            kernel = _kernel_for(step.computation)
-            if isinstance(kernel, Gemm):
-                kernel = streamed_if_better(kernel, inputs)
-            if isinstance(kernel, TiledKernel):
-                kernel = kernel.scheduled(target, Knobs.of(kernel.workload))
-            graph.add(kernel, _OwnSchedule())
+            match step.computation:
+                case Convolution() | TransposedConvolution() as conv if step in planar:
+                    graph.define(conv.result, channel_order.in_planes, conv)
+                case TensorOperation() as operation:
+                    graph.define(operation.result, _by_algorithm, operation)
+                case Attention() as attending:
+                    graph.add(*parts(attention.kernel_for(attending)))
+                case Recurrence() as layer:
+                    graph.add(*parts(recurrent.kernel_for(layer)))
+                case _:
+                    graph.steps.append(step)
 
-    def kernel_for(self, computation: Computation) -> Scheduled:
+    def kernel_for(self, computation: Computation) -> Kernel:
         match computation:
             case CarryOver():
-                return Scheduled(
-                    computation, CopyUnlessInPlace(loops.untuned_kernel_for(computation))
-                )
+                return Kernel(computation, CopyUnlessInPlace(loops.untuned_kernel_for(computation)))
             case Loops():
                 return loops.kernel_for(computation)
             case TopK():
                 return top_k.kernel_for(computation)
-        return Scheduled(computation, _ONLY_SCHEDULES[type(computation)])
-
-
-def _kernel_for(computation: Computation) -> Kernel:
-    if isinstance(computation, Kernel):
-        return computation
-    return _KERNELS[type(computation)](*parts(computation))
+        return Kernel(computation, _ONLY_SCHEDULES[type(computation)])
 
 
 def _by_algorithm(operation: TensorOperation) -> Tensor:

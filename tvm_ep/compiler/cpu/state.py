@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tvm_ep.compiler.backend import Schedule, Scheduled
+from tvm_ep.compiler.backend import Kernel, Schedule
 from tvm_ep.compiler.ir.expr import Load, address_of, lift
 from tvm_ep.compiler.ir.sizes import Size, maximum, minimum, product
 from tvm_ep.compiler.ir.state import CarryOver, StoreRows
@@ -20,7 +20,7 @@ _COST_OF_A_COPY = 24  # in multiply-adds: a state has left the cache since the l
 @dataclass(frozen=True)
 class CopyUnlessInPlace(Schedule[CarryOver]):
     strategy = "copy unless in place"
-    copy: Scheduled
+    copy: Kernel
 
     def work(self, carry: CarryOver) -> Size:
         """A state that keeps its size is likely in place, and then not worth waking a thread."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tvm_ep.compiler.backend import Knobs, Schedule, Scheduled, describe
+from tvm_ep.compiler.backend import Kernel, Knobs, Schedule, describe
 from tvm_ep.compiler.ir.expr import Expr, Pointer, apply, below, const, larger, lift, reduce, where
 from tvm_ep.compiler.ir.sizes import Size, bounds, ceildiv, minimum, round_up
 from tvm_ep.compiler.ir.term import substitute
@@ -33,7 +33,7 @@ def _rank(x: Expr) -> Expr:
     return where(apply("is_nan", x), highest, bits ^ (bits >> 31 & highest))
 
 
-def kernel_for(top: TopK) -> Scheduled:
+def kernel_for(top: TopK) -> Kernel:
     is_short = top.value.dtype == "float32" and bounds(top.column.extent)[1] <= _SHORT_ROW
     offers = [Selection().offered_for(top) if is_short else None, Insertion().offered_for(top)]
     workload = describe("top_k", top.value.dtype, rows=top.row, n=top.column, k=top.place)

@@ -11,6 +11,7 @@ import numpy as np
 from tvm_ep.compiler.cpu.convolution import convolution
 from tvm_ep.compiler.cpu.formats import dots
 from tvm_ep.compiler.cpu.matmul import matmul
+from tvm_ep.compiler.cpu.target import current_target
 from tvm_ep.compiler.ir.dtypes import DTYPES
 from tvm_ep.compiler.ir.graph import Tensor, current
 from tvm_ep.compiler.ir.products import Exact
@@ -36,7 +37,7 @@ _GROUP = 4
 
 def _format_of_rows(given: str) -> str:
     """That of the fastest instruction, and of two such the given one. Pairs are made from uint8."""
-    target = matmul.current_target()
+    target = current_target()
 
     def cost(dtype: str) -> tuple[float, bool]:
         dot = dots.for_integers(target, DTYPES[dtype].values, DTYPES["int8"].values)

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 from tvm_ep.compiler.ir.assumptions import simpler
 from tvm_ep.compiler.ir.computation import Computation, Row
-from tvm_ep.compiler.ir.expr import TRUE, Expr, accumulator
+from tvm_ep.compiler.ir.expr import TRUE, Expr, accumulator, const
 from tvm_ep.compiler.ir.graph import Tensor, TensorOperation, current, sizes
-from tvm_ep.compiler.ir.sizes import Axis, Size, product, unravel
+from tvm_ep.compiler.ir.sizes import Axis, Size, bounds, product, unravel
 from tvm_ep.compiler.ir.tensors import broadcast_reader
 from tvm_ep.compiler.ir.windows import Window
+
+_FEWEST_COLUMNS = 8  # for an epilogue, whose vectors run along them
+_ZERO = const(0, "int32")
 
 
 @dataclass(frozen=True)
@@ -61,9 +64,14 @@ class Product(Computation):
     tap: Axis
     depth: Axis
     left: Row  # by batch, row, tap and depth
-    right: Row  # an element of a stack of matrices, then the start of its panels
+    right: Row  # an element of a stack of matrices or, if its schedule packs them, their start
     inside_input: Expr = TRUE  # where false, `left` lies in the padding
     is_stored: Expr = TRUE  # where false, the row is not stored
+    padding: Expr = _ZERO  # each element of a row that is not inside the input
+
+    @property
+    def takes_epilogue(self) -> bool:
+        return bounds(self.column.extent)[1] >= _FEWEST_COLUMNS
 
     @property
     def nest(self) -> tuple[Axis, ...]:

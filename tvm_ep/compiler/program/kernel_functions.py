@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tvm_ep.compiler.backend import Backend, Scheduled
+from tvm_ep.compiler.backend import Backend, Kernel
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.expr import Expr, Load, Pointer
 from tvm_ep.compiler.ir.graph import Step, Tensor, current
@@ -48,7 +48,7 @@ class Instance:
     """A kernel over parameters, and what one step passes for them."""
 
     symbol: str
-    kernel: Scheduled
+    kernel: Kernel
     workload: str
     arguments: dict[Symbol, Tensor | Size]
 
@@ -71,9 +71,9 @@ def instantiate(step: Step, backend: Backend) -> Instance:
     graph, (general, arguments) = current(), _parameterised((step.computation, step.schedule))
     text = _spell(general)
     if step.schedule:
-        return Instance(symbol_for(text), Scheduled(*general), step.workload, arguments)
+        return Instance(symbol_for(text), Kernel(*general), step.workload, arguments)
 
-    def schedule() -> tuple[Scheduled, str]:
+    def schedule() -> tuple[Kernel, str]:
         graph.workload = step.workload
         return backend.kernel_for(general[0]), graph.workload
 

@@ -15,11 +15,14 @@ _GEMM = {
     "row_block": (24, 48, 96, 144, 288, 576),  # rows that pass over one panel of weights
     "depth_block": (64, 128, 256, 512, 1024, 2048),
     **_SPLIT,
+    "planes": (0, 1),  # of a convolution: whether its channels stay in planes, or come last
+    **_STRATEGY,
     **_OPERANDS,
 }
 
 SPACES: dict[str, dict[str, tuple[int, ...]]] = {
     "gemm": _GEMM,
+    "depthwise": {"planes": (0, 1), **_SPLIT},
     "winograd": {
         "outputs": (1, 2, 4),  # along each axis of a tile; 1 is the direct convolution
         **_GEMM,
@@ -29,6 +32,7 @@ SPACES: dict[str, dict[str, tuple[int, ...]]] = {
         "vectors": (1, 2, 3, 4),
         "query_block": (6, 12, 24, 48, 96),
         "few_queries": (0, 12, 48),  # up to which the keys and values are read unpacked
+        **_STRATEGY,
         **_SPLIT,
     },
     "recurrent": {"vectors": (1, 2, 3, 4), **_SPLIT, **_OPERANDS},
@@ -38,7 +42,7 @@ SPACES: dict[str, dict[str, tuple[int, ...]]] = {
     "partition": {"on_ort": (0, 1)},
 }
 
-LARGE_CHOICES = ("strategy", "outputs", "operands", "few_queries", "task_size")
+LARGE_CHOICES = ("strategy", "planes", "outputs", "operands", "few_queries", "task_size")
 """Of an algorithm, an instruction or a split. The other knobs only size tiles, and gain less."""
 
 FOR_ONE_THREAD_COUNT = ("task_size", "on_ort")

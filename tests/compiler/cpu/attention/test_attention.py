@@ -3,7 +3,7 @@ import pytest
 
 from benchmarks.closeness import assert_close
 from tests.compiler.fuzz.trial import AVX2
-from tests.support import check, cpu_session, node_model, parse, random, tvm_session
+from tests.support import check, cpu_session, node_model, parse, random, strategies, tvm_session
 
 MASKED = """
 g (float[1, 2, s, 20] q, float[1, 2, t, 20] k, float[1, 2, t, 20] v, {kind}[s, t] mask)
@@ -44,6 +44,7 @@ def test_keys_that_a_mask_hides_are_skipped_only_where_that_changes_nothing(hidd
         runs.append(masked_feeds(causal, hidden))
         runs[-1][name][0, 1, -1, 0] = value
     session = check(masked_model(hidden), *runs)
+    assert "skipped keys" in strategies(session)
     assert len(session.report().calls) == 1
 
 

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from tests.compiler.channel_orders import ORDERS, channels
 from tests.compiler.fuzz.scale import compiles
 from tests.numerics import check_terms
-from tests.support import Weight, check, check_node, node_model, parse, random
+from tests.support import Weight, check, check_node, node_model, parse, random, strategies
 
 
 def kernels_with_channels_last(session):
-    return [call for call in session.report().calls if call.workload.startswith(("gemm", "wino"))]
+    return [name for name in strategies(session) if name in ("packed", "winograd", "depthwise")]
 
 
 @compiles(8)
@@ -73,7 +73,7 @@ def test_one_pointwise_filter_is_a_plain_reduction():
     x, w = random(2, 200, 9, 37), random(1, 200, 1, 1)
     with channels("in planes"):
         session = check_node("Conv", x, Weight(w), Weight(random(1)), symbolic=True)
-    assert not any(call.workload for call in session.report().calls)
+    assert not {"planes", "packed"} & set(strategies(session))
 
 
 def test_grouped_filters_that_are_an_input_are_transposed_in_planes():

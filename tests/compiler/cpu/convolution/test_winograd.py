@@ -5,7 +5,7 @@ import pytest
 
 from tests.compiler.channel_orders import channels
 from tests.numerics import DISTRIBUTIONS, check_terms, draw
-from tests.support import Weight, check, node_model, random, tvm_session
+from tests.support import Weight, check, node_model, random, strategies, tvm_session
 
 # An image's shape, a filter's, and the attributes.
 _LAYERS = {
@@ -20,7 +20,7 @@ def _check(w, *images, attributes, **options):
     model, _ = node_model("Conv", images[0], Weight(w), **attributes)
     with channels("last"):
         session = check_terms(model, *({"x0": x} for x in images), **options)
-    assert any(call.workload.startswith("winograd") for call in session.report().calls)
+    assert "winograd" in strategies(session)
 
 
 def _awkward_images(shape):
@@ -124,4 +124,4 @@ def test_a_huge_channel_with_tiny_weights_keeps_the_ceiling_of_high(target):
     model, feeds = node_model("Conv", x, Weight(w))
     with channels("last"):
         session = check(model, feeds, tolerance=1e-3, matmul_precision="high", target=target)
-    assert any(call.workload.startswith("winograd") for call in session.report().calls)
+    assert "winograd" in strategies(session)

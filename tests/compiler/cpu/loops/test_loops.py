@@ -65,7 +65,7 @@ def test_a_product_of_very_few_columns(columns):
     nodes = ["MatMul(a, b)", "MatMul(a, w)"]
     model = each(f"float[2, m, 100] a, float[2, 100, {columns}] b", nodes, w=random(100, columns))
     session = check(model, {"a": random(2, 9, 100), "b": random(2, 100, columns)})
-    assert not any(call.workload for call in session.report().calls)
+    assert "packed" not in strategies(session)
 
 
 def test_a_transposed_matrix_by_very_few_columns():

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import Weight, check, check_node, parse, random
+from tests.support import Weight, check, check_node, parse, random, strategies
 
 
 @pytest.mark.parametrize(("is_transposed", "shape"), [(0, (301, 1100)), (1, (70, 1100))])
@@ -14,7 +14,7 @@ def test_a_large_matrix_that_is_an_input_is_not_copied(is_transposed, shape):
     )
     rows = 0, 1, 3, 4, 7, 12, 13, 300  # few of them read the matrix where it lies
     session = check(model, *({"x": random(n, depth), "w": random(*shape)} for n in rows))
-    assert len(session.report().calls) == 1
+    assert strategies(session) == ["streamed"]
 
 
 def test_tasks_that_have_no_rows_to_share_end():

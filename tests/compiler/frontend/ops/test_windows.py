@@ -110,16 +110,6 @@ def test_an_axis_that_keeps_its_size_is_not_cropped(mode):
     check_node("Resize", random(1, 1, 2, 4), region, None, [1, 1, 3, 4], **crop)
 
 
-@pytest.mark.parametrize("groups", [1, 3])
-def test_winograd_keeps_nan_and_infinity_in_their_windows(groups):
-    x = random(1, 32 * groups, 21, 23)
-    x[0, 0, 5, 5], x[0, -1, 12, 17] = np.nan, np.inf
-    w = Weight(random(32 * groups, 32, 3, 3))
-    with channels("last"):
-        session = check_node("Conv", x, w, group=groups, pads=[1] * 4)
-    assert any(call.workload.startswith("winograd") for call in session.report().calls)
-
-
 @pytest.mark.parametrize("pads", [[0, 0, 0, 0], [1, 2, 3, 0]])
 def test_a_transposed_convolution_of_few_filters(pads, in_either_order):
     x, w = random(2, 9, 5, 7), Weight(random(9, 2, 4, 6))

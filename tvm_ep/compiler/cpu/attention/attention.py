@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tvm_ep.compiler.backend import Knobs, describe
+from tvm_ep.compiler.backend import Kernel, Knobs, Schedule, describe
 from tvm_ep.compiler.cpu.attention.masks import (
     UNDERFLOW,
     hidden_tail,
@@ -20,10 +20,9 @@ from tvm_ep.compiler.cpu.attention.operands import KeysOrValues, Tiles, group_of
 from tvm_ep.compiler.cpu.attention.softmax import COST_OF_A_SCORE, exponentiate, store_scores
 from tvm_ep.compiler.cpu.epilogue import finish
 from tvm_ep.compiler.cpu.formats.format import RowTable
-from tvm_ep.compiler.cpu.kernel import TiledKernel
 from tvm_ep.compiler.cpu.matmul.operands import Range, Rows, point_at_rows
 from tvm_ep.compiler.cpu.matmul.panels import Matrix
-from tvm_ep.compiler.cpu.target import Target
+from tvm_ep.compiler.cpu.target import current_target
 from tvm_ep.compiler.ir.attention import Attention
 from tvm_ep.compiler.ir.expr import (
     FALSE,
@@ -64,42 +63,45 @@ _COST_OF_READING = 8  # the keys and values, in queries
 _SHARE_OF_SCORES, _SHARE_OF_SUMS = 0.3, 0.16
 
 
+def kernel_for(step: Attention) -> Kernel:
+    extents = {"queries": step.query, "keys": step.key, "k": step.depth, "v": step.feature}
+    target, knobs = current_target(), Knobs.of(describe("attention", step.score.dtype, **extents))
+    block, few = knobs.get("query_block") or _QUERY_BLOCK, knobs.get("few_queries")
+    if few is None:
+        few = _FEW_QUERIES if group_of(step.query.extent) > 1 else _FEW_QUERIES // 2
+    tiles = Tiles.for_keys(step, target, knobs.get("vectors")), Tiles.for_values(step, target)
+    few = min(few, block)
+    may_skip = below(few, step.query.extent) is not FALSE and may_hide_keys(step)
+    kinds = (SkippingAttention, BlockedAttention) if may_skip else (BlockedAttention,)
+    return knobs.choose(kind(*tiles, block, few).offered_for(step) for kind in kinds)
+
+
 @dataclass(frozen=True)
-class BlockedAttention(Attention, TiledKernel):
-    key_tiles: Tiles | None = None
-    value_tiles: Tiles | None = None
-    query_block: int = 0
-    few_queries: int = 0
+class BlockedAttention(Schedule[Attention]):
+    strategy = "all keys"
+    key_tiles: Tiles
+    value_tiles: Tiles
+    query_block: int
+    few_queries: int  # up to which the keys and values are read where they lie
 
-    @property
-    def work(self) -> Size:
-        scores = self.head.extent * (self.query.extent + _COST_OF_READING) * self.likely_keys
-        return scores * (self.depth.extent + self.feature.extent + COST_OF_A_SCORE)
+    def work(self, step: Attention) -> Size:
+        scores = step.head.extent * (step.query.extent + _COST_OF_READING) * step.likely_keys
+        return scores * (step.depth.extent + step.feature.extent + COST_OF_A_SCORE)
 
-    @property
-    def workload(self) -> str:
-        extents = {"queries": self.query, "keys": self.key, "k": self.depth, "v": self.feature}
-        return describe("attention", self.score.dtype, **extents)
-
-    def scheduled(self, target: Target, knobs: Knobs) -> BlockedAttention:
-        block, few = knobs.get("query_block") or _QUERY_BLOCK, knobs.get("few_queries")
-        if few is None:
-            few = _FEW_QUERIES if group_of(self.query.extent) > 1 else _FEW_QUERIES // 2
-        return dataclasses.replace(
-            self,
-            key_tiles=Tiles.for_keys(self, target, knobs.get("vectors")),
-            value_tiles=Tiles.for_values(self, target),
-            query_block=block,
-            few_queries=min(few, block),
-        )
-
-    def emit(self, code: CodeWriter) -> None:
-        blocks = ceildiv(self.query.extent, self.query_block)
-        with code.shared([self.head.extent], blocks) as ((head,), start, count):
-            writer = _HeadWriter(code, substitute(self, {self.head: head}))
+    def emit(self, code: CodeWriter, step: Attention) -> None:
+        blocks = ceildiv(step.query.extent, self.query_block)
+        with code.shared([step.head.extent], blocks) as ((head,), start, count):
+            writer = _HeadWriter(code, substitute(step, {step.head: head}), self)
             writer.prepare(start * self.query_block, count * self.query_block)
             with code.loop(count, start) as block:
                 writer.attend(block * self.query_block)
+
+
+@dataclass(frozen=True)
+class SkippingAttention(BlockedAttention):
+    """It leaves out the last keys once a bound on their scores shows that they weigh nothing."""
+
+    strategy = "skipped keys"
 
 
 @dataclass(frozen=True)
@@ -115,14 +117,15 @@ class _Block:
 class _HeadWriter:
     """Writes the code for some of the queries of one head."""
 
-    def __init__(self, code: CodeWriter, step: BlockedAttention) -> None:
-        assert step.key_tiles is not None
-        assert step.value_tiles is not None
-        self.code, self.step, self.dtype, block = code, step, step.score.dtype, step.query_block
+    def __init__(self, code: CodeWriter, step: Attention, schedule: BlockedAttention) -> None:
+        self.code, self.step, self.schedule = code, step, schedule
+        self.dtype, block = step.score.dtype, schedule.query_block
         keys = Matrix(step.keys, step.depth, step.key)
         values = Matrix(step.values, step.key, step.feature)
-        self.keys = KeysOrValues(code, step, keys, step.key_tiles, block, step.few_queries)
-        self.values = KeysOrValues(code, step, values, step.value_tiles, block, step.few_queries)
+        self.keys = KeysOrValues(code, step, keys, schedule.key_tiles, block, schedule.few_queries)
+        self.values = KeysOrValues(
+            code, step, values, schedule.value_tiles, block, schedule.few_queries
+        )
         self.packed_keys: Range = 0, 0
         spare = max(self.keys.column_unit, self.values.depth_unit) + code.wide
         # An odd number of vectors, so that the rows do not share cache sets.
@@ -132,7 +135,6 @@ class _HeadWriter:
         self.sums = code.scratch(self.dtype, block * self.features)
         self.peaks, self.scales = code.scratch(self.dtype, block), code.scratch(self.dtype, block)
         self.query_rows, self.score_rows = (code.scratch("int64", block) for _ in range(2))
-        self.finds_mask = self.keys.is_packed is not FALSE and may_hide_keys(step)
         self.largest_key = code.variable(const(-1, self.dtype))  # until it is needed
 
     def _block(self, first_query: Size, most_rows: Size) -> _Block:
@@ -156,7 +158,7 @@ class _HeadWriter:
     def prepare(self, first_query: Size, most_rows: Size) -> None:
         """Notes the keys and values that those queries see, and rounds them if that pays."""
         code, step = self.code, self.step
-        point_at_rows(code, self.score_rows, self.scores, self.pitch, step.query_block)
+        point_at_rows(code, self.score_rows, self.scores, self.pitch, self.schedule.query_block)
         if self.keys.is_packed is FALSE:
             return
         own = self._block(first_query, most_rows)
@@ -171,11 +173,11 @@ class _HeadWriter:
 
     def attend(self, first_query: Size) -> None:
         code, step = self.code, self.step
-        block = self._block(first_query, step.query_block)
+        block = self._block(first_query, self.schedule.query_block)
         with code.loop(block.rows) as i:
             at = {step.query: first_query + i, step.depth: 0}
             code.store(self.query_rows[i], lift(substitute(address_of(step.queries.element), at)))
-        if self.finds_mask:
+        if isinstance(self.schedule, SkippingAttention):
             block = self._score_unmasked(block)
         else:
             self._score(block)
@@ -195,15 +197,13 @@ class _HeadWriter:
         """The error in a row's products by the keys, which becomes a relative one in a weight."""
         slope = substitute(steepness(self.step), {self.step.query: block.first_query + row})
         assert slope is not None
-        assert self.step.key_tiles is not None
-        return self.step.key_tiles.ceiling * _SHARE_OF_SCORES / slope
+        return self.schedule.key_tiles.ceiling * _SHARE_OF_SCORES / slope
 
     def _allowed_in_sums(self, row: Size) -> Expr:
         """The error in a row's weighted sums of values, which follows from the largest of them."""
         sums, features = self.sums + row * self.features, self.step.feature.extent
-        assert self.step.value_tiles is not None
         largest = reduce("max", [features], lambda j: abs(sums[j]))
-        return largest * (self.step.value_tiles.ceiling * _SHARE_OF_SUMS)
+        return largest * (self.schedule.value_tiles.ceiling * _SHARE_OF_SUMS)
 
     def _visible(self, block: _Block, row: Size) -> tuple[Size, Size]:
         """The keys that a row sees, as a start among the block's and a length."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tvm_ep.compiler.backend import Kernel
+from tvm_ep.compiler.backend import Schedule
 from tvm_ep.compiler.cpu.epilogue import finish
 from tvm_ep.compiler.ir.attention import Softmax
 from tvm_ep.compiler.ir.axes import reads
@@ -27,31 +27,32 @@ _MOST_ROWS = 8
 
 
 @dataclass(frozen=True)
-class RowSoftmax(Softmax, Kernel):
-    @property
-    def work(self) -> Size:
-        return self.row.extent * self.column.extent * COST_OF_A_SCORE
+class RowSoftmax(Schedule[Softmax]):
+    strategy = "softmax by rows"
 
-    def emit(self, code: CodeWriter) -> None:
+    def work(self, softmax: Softmax) -> Size:
+        return softmax.row.extent * softmax.column.extent * COST_OF_A_SCORE
+
+    def emit(self, code: CodeWriter, softmax: Softmax) -> None:
         """A few short rows go through each pass together, so that their latencies overlap."""
-        length, dtype = self.column.extent, self.score.dtype
+        length, dtype = softmax.column.extent, softmax.score.dtype
         block = maximum(minimum(_BLOCK // maximum(length, 1), _MOST_ROWS), 1)
         pitch = round_up(length, code.lanes) + code.wide
         powers, figures = code.scratch(dtype, block * pitch), code.scratch(dtype, _MOST_ROWS)
-        rows = code.shared([], self.row.extent, split_runs=True)
+        rows = code.shared([], softmax.row.extent, split_runs=True)
         with rows as (_, start, count), code.loop(ceildiv(count, block)) as number:
             first = code.index(start + number * block)
             height = code.index(minimum(block, count - number * block))
 
             def score(row: Size, j: Size) -> Expr:
-                return substitute(self.score, {self.row: first + row, self.column: j})
+                return substitute(softmax.score, {softmax.row: first + row, softmax.column: j})
 
             with code.loop(height) as i:
                 peak = store_scores(code, powers + i * pitch, length, functools.partial(score, i))
                 code.store(figures[i], peak)
             with code.loop(height) as i:
-                result = substitute(self.store, {self.row: first + i, self.column: 0})
-                following = score(minimum(i + block, self.row.extent - 1 - first), 0)
+                result = substitute(softmax.store, {softmax.row: first + i, softmax.column: 0})
+                following = score(minimum(i + block, softmax.row.extent - 1 - first), 0)
                 upcoming = [
                     x
                     for x in (Read.of(result), *reads(following)[:1])
@@ -62,8 +63,8 @@ class RowSoftmax(Softmax, Kernel):
             with code.loop(height) as i:
                 scale = code.variable(figures[i])
                 for j in code.vectors(length):
-                    at = {self.row: first + i, self.column: j}
-                    finish(code, self, at, powers[i * pitch + j] * scale)
+                    at = {softmax.row: first + i, softmax.column: j}
+                    finish(code, softmax, at, powers[i * pitch + j] * scale)
 
 
 def store_scores(

@@ -6,12 +6,14 @@ neighbours are chosen together. A region is the tensors that loops join by their
 has one order, and the cheapest orders are found by changing one region at a time.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from tvm_ep.compiler.cpu.convolution import costs as costs
-from tvm_ep.compiler.cpu.convolution import planar, planar_phases
+from tvm_ep.compiler.backend import Knobs
+from tvm_ep.compiler.cpu.convolution import costs, planar, planar_phases
+from tvm_ep.compiler.cpu.convolution.convolution import transposed_workload_of, workload_of
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, loads
 from tvm_ep.compiler.ir.loops import Loops
@@ -40,45 +42,45 @@ class _CostedConvolution:
         return min(self.cost(False, regions), self.cost(True, regions))
 
 
-def use_planar_kernels(graph: Graph, target: Target) -> None:
-    """Replaces those convolutions. The others are left for the kernels that put channels last."""
-    chosen = _planar_steps(graph, target)
-    for step in graph.rebuilding():
-        if step in chosen:
-            graph.define(step.writes[0], _in_planes, chosen[step])
-        else:
-            graph.steps.append(step)
-
-
-def _in_planes(conv: costs.AnyConvolution) -> Tensor:
+def in_planes(conv: costs.AnyConvolution) -> Tensor:
+    Knobs.of(_workload(conv))
     convolve = planar.convolve if isinstance(conv, Convolution) else planar_phases.convolve
     return convolve(conv.image, conv.weights, conv.windows, conv.groups)
 
 
-def _planar_steps(graph: Graph, target: Target) -> dict[Step, costs.AnyConvolution]:
+def _workload(conv: costs.AnyConvolution) -> str:
+    key = workload_of if isinstance(conv, Convolution) else transposed_workload_of
+    return key(conv.image, conv.weights, conv.windows, conv.groups)
+
+
+def _own_costs(conv: costs.AnyConvolution, target: Target) -> tuple[float, float]:
+    """With the channels last, and in planes. An order that is ruled out costs infinitely much."""
+    asked = Knobs(_workload(conv)).get("planes") if costs.can_be_planar(conv) else 0
+    if asked is not None:
+        return (math.inf, 0.0) if asked else (0.0, math.inf)
+    return costs.with_channels_last(conv, target), costs.in_planes(conv, target) / _WORTHWHILE
+
+
+def planar_steps(graph: Graph, target: Target) -> set[Step]:
+    """The convolutions that are to run in planes."""
     convs = {
         s: s.computation for s in graph.steps if isinstance(s.computation, costs.AnyConvolution)
     }
     if not any(map(costs.can_be_planar, convs.values())):
-        return {}
+        return set()
     region_of = _regions(graph)
     layers = []
     for step, conv in convs.items():
-        own = 0.0, float("inf")
-        if costs.can_be_planar(conv):
-            own = (
-                costs.with_channels_last(conv, target),
-                costs.in_planes(conv, target) / _WORTHWHILE,
-            )
         ends = [
             (region_of((t, _CHANNELS)), costs.transposing(t, target))
             for t in (conv.image, conv.result)
         ]
-        layers.append(_CostedConvolution(step, own, tuple(ends)))
+        layers.append(_CostedConvolution(step, _own_costs(conv, target), tuple(ends)))
     neighbours: dict[Region, list[_CostedConvolution]] = defaultdict(list)
     for layer in layers:
         for region, _ in layer.ends:
-            neighbours[region] += [layer] * (layer not in neighbours[region][-1:])
+            if layer not in neighbours[region][-1:]:
+                neighbours[region].append(layer)
     # What a region's inputs, outputs and other fixed tensors cost, if it is last or in planes.
     fixed = {region: [0.0, 0.0] for region in neighbours}
     for tensor, axis in _row_major_axes(graph):
@@ -99,8 +101,7 @@ def _planar_steps(graph: Graph, target: Target) -> dict[Step, costs.AnyConvoluti
         return total + sum(layer.least_cost(regions) for layer in layers), regions
 
     _, best = min(map(improved, (False, True)), key=lambda found: found[0])
-    planar_layers = (each for each in layers if each.cost(True, best) < each.cost(False, best))
-    return {each.step: convs[each.step] for each in planar_layers}
+    return {each.step for each in layers if each.cost(True, best) < each.cost(False, best)}
 
 
 def _regions(graph: Graph) -> Callable[[Region], Region]:

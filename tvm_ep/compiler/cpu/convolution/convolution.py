@@ -1,13 +1,12 @@
 """Convolutions, each as the kernel that suits it. All of them work with the channels last."""
 
-import dataclasses
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 
-from tvm_ep.compiler.backend import Knobs
+from tvm_ep.compiler.backend import Knobs, describe
 from tvm_ep.compiler.cpu.convolution import depthwise, winograd
-from tvm_ep.compiler.cpu.matmul.gemm import Gemm
 from tvm_ep.compiler.cpu.matmul.matmul import add_product
 from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.dtypes import DTYPES
@@ -23,6 +22,7 @@ from tvm_ep.compiler.ir.expr import (
     reduce,
 )
 from tvm_ep.compiler.ir.graph import Tensor
+from tvm_ep.compiler.ir.products import Product
 from tvm_ep.compiler.ir.sizes import Axis, Size, bounds, ceildiv, product, unravel
 from tvm_ep.compiler.ir.tensors import (
     compute,
@@ -43,20 +43,41 @@ def convolve(
     x: Tensor, w: Tensor, windows: Sequence[Window], groups: int, padding: Value = 0
 ) -> Tensor:
     """x is [batch, channel, ...] and w is [filter, channel of the group, ...], as in ONNX."""
-    last = windows[-1]
-    if w.shape[1] == 1 and groups > 1 and w.dtype != "int8":
-        if last.taps > depthwise.MOST_TAPS:
+    knobs = Knobs.of(workload_of(x, w, windows, groups))
+    if _is_depthwise(w, groups):
+        if windows[-1].taps > depthwise.MOST_TAPS:
             return _by_channel(x, w, windows, groups, padding)
         return depthwise.convolve(_repeat_channels(x, w.shape[0] // groups), w, windows, padding)
-    if label := winograd.workload_of(w, windows, groups):
-        outputs = Knobs(label).get("outputs", winograd.possible_outputs(w, windows))
+    if winograd.workload_of(w, windows, groups):
+        outputs = knobs.get("outputs", winograd.possible_outputs(w, windows))
         if transforms := winograd.best_transforms(w, windows, groups, outputs):
-            return winograd.convolve(x, w, windows, groups, transforms, label, padding)
-        return _direct(x, w, windows, groups, label, padding)
-    is_short = bounds(w.shape[1])[1] < _SHORT_RUN
-    if is_short and groups == 1 and last.taps > 1 and last.dilation == 1:
-        return _direct(*_join_last_taps(x, w, windows, padding), groups, padding=padding)
-    return _direct(x, w, windows, groups, padding=padding)
+            return winograd.convolve(x, w, windows, groups, transforms, knobs, padding)
+    if _has_short_runs(w, windows, groups):
+        return _direct(*_join_last_taps(x, w, windows, padding), groups, knobs, padding)
+    return _direct(x, w, windows, groups, knobs, padding)
+
+
+def workload_of(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> str:
+    """The key of its tuning record. It is that of its product, even if it runs in planes."""
+    filters, channels, *kernel = w.shape
+    pixels = x.shape[0] * product(each.outputs for each in windows)
+    if _is_depthwise(w, groups):
+        return describe("depthwise", x.dtype, m=pixels, n=filters, taps=product(kernel))
+    if _has_short_runs(w, windows, groups):
+        channels *= kernel.pop()
+    extents = {"m": pixels, "n": filters // groups, "k": channels, "taps": product(kernel)}
+    direct = describe("gemm", x.dtype, batch=groups, **extents)
+    return winograd.workload_of(w, windows, groups) or direct
+
+
+def _is_depthwise(w: Tensor, groups: int) -> bool:
+    return w.shape[1] == 1 and groups > 1 and w.dtype != "int8"
+
+
+def _has_short_runs(w: Tensor, windows: Sequence[Window], groups: int) -> bool:
+    """Whether it has so few channels that the taps along a row are better read as one."""
+    last, is_short = windows[-1], bounds(w.shape[1])[1] < _SHORT_RUN
+    return is_short and groups == 1 and last.taps > 1 and last.dilation == 1
 
 
 def _direct(
@@ -64,7 +85,7 @@ def _direct(
     w: Tensor,
     windows: Sequence[Window],
     groups: int,
-    label: str = "",
+    knobs: Knobs,
     padding: Value = 0,
 ) -> Tensor:
     filters, channels, *kernel = w.shape
@@ -83,8 +104,8 @@ def _direct(
     right = Row(matrices[group, tap * channels + depth, column])
     inside_input = is_inside_input(x, windows, at)
     axes = group, row, column, tap, depth
-    gemm = Gemm(store, accumulator(y.dtype), *axes, left, right, inside_input, label=label)
-    return add_product(dataclasses.replace(gemm, padding=lift(padding)))
+    operands = left, right, inside_input, TRUE, lift(padding)
+    return add_product(Product(store, accumulator(y.dtype), *axes, *operands), knobs)
 
 
 def is_inside_input(x: Tensor, windows: Sequence[Window], at: Sequence[Size]) -> Expr:
@@ -138,31 +159,54 @@ def _by_channel(
     return compute((x.shape[0], filters, *(each.outputs for each in windows)), element)
 
 
+def transposed_workload_of(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> str:
+    """As `workload_of`, for a transposed convolution."""
+    phases, kernel = _phases(windows)
+    if _has_few_filters(w, windows, groups):
+        blocks = [size + taps - 1 for size, taps in zip(x.shape[2:], kernel, strict=True)]
+        batch, columns = 1, w.shape[1] * product(phases)
+    else:
+        blocks = [ceildiv(each.outputs, count) for each, count in zip(windows, phases, strict=True)]
+        batch, columns = groups * math.prod(phases), w.shape[1]
+    extents = {"m": x.shape[0] * product(blocks), "n": columns, "k": w.shape[0] // groups}
+    return describe("gemm", x.dtype, batch=batch, **extents, taps=product(kernel))
+
+
+def _phases(windows: Sequence[Window]) -> tuple[list[int], list[int]]:
+    """The phases along each axis of a transposed convolution, and the most taps that one has."""
+    phases = [each.stride if each.dilation == 1 else 1 for each in windows]
+    return phases, [-(-each.taps // count) for each, count in zip(windows, phases, strict=True)]
+
+
+def _has_few_filters(w: Tensor, windows: Sequence[Window], groups: int) -> bool:
+    are_phases_alike = all(each.taps % each.stride == 0 and each.dilation == 1 for each in windows)
+    return are_phases_alike and groups == 1 and bounds(w.shape[1])[1] < _SHORT_RUN
+
+
 def convolve_transposed(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
     """w is [channel, filter of the group, ...]. Each window leads from an input to outputs.
 
     The outputs that are a stride apart see the same taps. Each such phase is a plain convolution.
     """
+    knobs = Knobs.of(transposed_workload_of(x, w, windows, groups))
+    if _has_few_filters(w, windows, groups):
+        return _phases_as_filters(x, w, windows, knobs)
     channels, filters = w.shape[0] // groups, w.shape[1]
-    are_phases_alike = all(each.taps % each.stride == 0 and each.dilation == 1 for each in windows)
-    if are_phases_alike and groups == 1 and bounds(filters)[1] < _SHORT_RUN:
-        return _phases_as_filters(x, w, windows)
-    phases = [each.stride if each.dilation == 1 else 1 for each in windows]
-    kernel = [ceildiv(each.taps, count) for each, count in zip(windows, phases, strict=True)]
+    phases, kernel = _phases(windows)
     places = (x.shape[0], *map(ceildiv, (each.outputs for each in windows), phases))
     extents = groups * product(phases), product(places), filters, product(kernel), channels
     batch, row, column, tap, depth = map(Axis, extents)
     group, *phase = unravel(batch, (groups, *phases))
     image, *blocks = unravel(row, places)
     outputs, at, inside_input, is_stored = [], [], TRUE, TRUE
-    for each, count, own, block, step in zip(
+    for each, count, own, block, own_tap in zip(
         windows, phases, phase, blocks, unravel(tap, kernel), strict=True
     ):
         outputs.append(block * count + (own - each.before) % count)
-        distance = outputs[-1] + each.before - (step * count + own) * each.dilation
+        distance = outputs[-1] + each.before - (own_tap * count + own) * each.dilation
         at.append(distance // each.stride)
         inside_input &= below(distance % each.stride, 1) if count < each.stride else TRUE
-        inside_input &= below(step * count + own, each.taps)
+        inside_input &= below(own_tap * count + own, each.taps)
         is_stored &= below(outputs[-1], each.outputs) if each.outputs % count != 0 else TRUE
     matrices = _by_phase(w, groups, phases, kernel)
     y = Tensor((places[0], groups * filters, *(each.outputs for each in windows)), x.dtype)
@@ -171,15 +215,14 @@ def convolve_transposed(x: Tensor, w: Tensor, windows: Sequence[Window], groups:
     right = Row(matrices[batch, tap * channels + depth, column])
     inside_input &= inside(at, x.shape[2:])
     axes = batch, row, column, tap, depth
-    return add_product(
-        Gemm(store, accumulator(y.dtype), *axes, left, right, inside_input, is_stored)
-    )
+    operands = left, right, inside_input, is_stored
+    return add_product(Product(store, accumulator(y.dtype), *axes, *operands), knobs)
 
 
-def _phases_as_filters(x: Tensor, w: Tensor, windows: Sequence[Window]) -> Tensor:
+def _phases_as_filters(x: Tensor, w: Tensor, windows: Sequence[Window], knobs: Knobs) -> Tensor:
     """A few filters would leave most lanes idle, so one convolution gives all their phases."""
     rank, (channels, filters, *_) = x.rank - 2, w.shape
-    phases, kernel = [e.stride for e in windows], [e.taps // e.stride for e in windows]
+    phases, kernel = _phases(windows)
     split = reshape(w, (channels, filters, *itertools.chain(*zip(kernel, phases, strict=True))))
     ordered = transpose(split, (1, *range(3, split.rank, 2), 0, *range(2, split.rank, 2)))
     backwards = [
@@ -187,7 +230,7 @@ def _phases_as_filters(x: Tensor, w: Tensor, windows: Sequence[Window]) -> Tenso
         for taps, size in zip(kernel, x.shape[2:], strict=True)
     ]
     flat = _direct(
-        x, reshape(ordered, (filters * product(phases), channels, *kernel)), backwards, 1
+        x, reshape(ordered, (filters * product(phases), channels, *kernel)), backwards, 1, knobs
     )
     blocks = flat.shape[2:]
     order = (0, 1, *(n for axis in range(2, rank + 2) for n in (axis + rank, axis)))

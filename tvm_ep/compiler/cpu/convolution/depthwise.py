@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tvm_ep.compiler.backend import Kernel
+from tvm_ep.compiler.backend import Schedule
 from tvm_ep.compiler.cpu.epilogue import finish
 from tvm_ep.compiler.cpu.formats import dots
 from tvm_ep.compiler.cpu.formats.dots import Dot
-from tvm_ep.compiler.cpu.matmul.matmul import current_target
 from tvm_ep.compiler.cpu.matmul.operands import start_of
-from tvm_ep.compiler.ir.computation import Row
+from tvm_ep.compiler.cpu.target import current_target
+from tvm_ep.compiler.ir.computation import Computation, Row
 from tvm_ep.compiler.ir.dtypes import LONGEST_SUM
 from tvm_ep.compiler.ir.expr import Expr, Pointer, Read, Value, accumulator, const, inside, lift
 from tvm_ep.compiler.ir.graph import Tensor, current
@@ -34,7 +34,7 @@ _COST_OF_A_PASS = 16  # in multiply-adds
 
 
 @dataclass(frozen=True)
-class Depthwise(Kernel):
+class DepthwiseConvolution(Computation):
     line: Axis  # the image, and all its axes but the last
     output: Axis  # along the line
     channel: Axis
@@ -45,7 +45,6 @@ class Depthwise(Kernel):
     inside_input: Expr
     weights: Row  # [line tap, tap, channel]
     padding: Expr
-    dot: Dot  # bytes take one for pairs, with nothing in the upper half
 
     @property
     def takes_epilogue(self) -> bool:
@@ -59,12 +58,17 @@ class Depthwise(Kernel):
     def flops(self) -> Size:
         return 2 * product(a.extent for a in (*self.nest, self.line_tap)) * self.window.taps
 
-    @property
-    def work(self) -> Size:
-        return self.flops + product(axis.extent for axis in self.nest) * _COST_OF_A_PASS
 
-    def emit(self, code: CodeWriter) -> None:
-        window, channels, outputs = self.window, self.channel.extent, self.output.extent
+@dataclass(frozen=True)
+class Depthwise(Schedule[DepthwiseConvolution]):
+    strategy = "depthwise"
+    dot: Dot  # bytes take one for pairs, with nothing in the upper half
+
+    def work(self, conv: DepthwiseConvolution) -> Size:
+        return conv.flops + product(axis.extent for axis in conv.nest) * _COST_OF_A_PASS
+
+    def emit(self, code: CodeWriter, conv: DepthwiseConvolution) -> None:
+        window, channels, outputs = conv.window, conv.channel.extent, conv.output.extent
         # A whole cache line of channels at once, unless its weights would not fit the registers.
         width = code.target.cache_line_bytes // 4
         if self.dot.group > 1 or window.taps * width // code.lanes >= code.target.registers - 4:
@@ -72,46 +76,47 @@ class Depthwise(Kernel):
         length = _SUMS * code.lanes // width
         reach = (length - 1) * window.stride + (window.taps - 1) * window.dilation + 1
         sums = code.scratch(self.dot.accumulator, length * channels)
-        table = code.scratch("int64", self.line_tap.extent * reach)
-        start = start_of(code, self.pixel, self.inside_input, self.padding)
+        table = code.scratch("int64", conv.line_tap.extent * reach)
+        start = start_of(code, conv.pixel, conv.inside_input, conv.padding)
         zeros = [const(0, sums.dtype)] * length
-        is_long = bounds(self.line_tap.extent * window.taps)[1] > LONGEST_SUM
-        runs = code.shared([self.line.extent], ceildiv(outputs, length))
+        is_long = bounds(conv.line_tap.extent * window.taps)[1] > LONGEST_SUM
+        runs = code.shared([conv.line.extent], ceildiv(outputs, length))
         with (
             code.flushing_denormals(),
             runs as ((line,), first, count),
             code.loop(count, first) as run,
         ):
-            with code.loop(self.line_tap.extent) as tap:
+            with code.loop(conv.line_tap.extent) as tap:
                 for i in code.vectors(reach, code.lanes // 2):
                     column = run * length * window.stride + i
-                    at = {self.line: line, self.line_tap: tap, self.column: column}
+                    at = {conv.line: line, conv.line_tap: tap, conv.column: column}
                     code.store(table[tap * reach + i], substitute(start, at))
             for channel in code.vectors(channels, width):
                 totals = code.variables(zeros, channel)
-                with code.loop(self.line_tap.extent) as tap:
+                with code.loop(conv.line_tap.extent) as tap:
                     own = code.variables(zeros, channel) if is_long else totals
-                    self._add_line(code, own, table + tap * reach, tap, channel)
+                    self._add_line(code, conv, own, table + tap * reach, tap, channel)
                     for total, part in zip(totals, own, strict=True) if is_long else ():
                         code.assign(total, total + part)
                 for i, total in enumerate(totals):
                     code.store(sums[i * channels + channel], total)
             with code.loop(minimum(length, outputs - run * length)) as i:
-                for channel in code.vectors(channels, code.width_for(self.value, channels)):
-                    at = {self.line: line, self.output: run * length + i, self.channel: channel}
-                    finish(code, self, at, sums[i * channels + channel])
+                for channel in code.vectors(channels, code.width_for(conv.value, channels)):
+                    at = {conv.line: line, conv.output: run * length + i, conv.channel: channel}
+                    finish(code, conv, at, sums[i * channels + channel])
 
     def _add_line(
         self,
         code: CodeWriter,
+        conv: DepthwiseConvolution,
         totals: Sequence[Expr],
         table: Pointer,
         line_tap: Size,
         channel: Size,
     ) -> None:
-        window, packed = self.window, Read.of(self.weights.element).pointer
+        window, packed = conv.window, Read.of(conv.weights.element).pointer
         taps = range(window.taps)
-        places = ((line_tap * window.taps + tap) * self.channel.extent + channel for tap in taps)
+        places = ((line_tap * window.taps + tap) * conv.channel.extent + channel for tap in taps)
         weights = code.variables([packed[place] for place in places])
         lanes = code.width_of(totals[0])
         dot = self.dot if lanes == code.lanes else dots.multiply_add(self.dot.accumulator)
@@ -119,7 +124,7 @@ class Depthwise(Kernel):
         for (i, total), tap in itertools.product(enumerate(totals), taps):
             uses[i * window.stride + tap * window.dilation].append((total, weights[tap]))
         for column in sorted(uses):
-            pixels = Pointer(code.integer(table[column]), self.pixel.element.dtype)
+            pixels = Pointer(code.integer(table[column]), conv.pixel.element.dtype)
             pixel = code.variable(pixels[channel].astype(self.dot.word))
             for total, weight in uses[column]:
                 code.assign(total, dot.add(pixel, weight, total, lanes))
@@ -145,7 +150,6 @@ def convolve(x: Tensor, w: Tensor, windows: Sequence[Window], padding: Value) ->
         dot = dots.for_integers(current_target(), range(256), range(-255, 256))
         dot = dot if dot.intrinsics else dots.multiply_add(w.dtype)
     store = y[(image, channel, *outputs, output)]
-    current().add(
-        Depthwise(store, accumulator(y.dtype), *axes, last, *operands, lift(padding), dot)
-    )
+    conv = DepthwiseConvolution(store, accumulator(y.dtype), *axes, last, *operands, lift(padding))
+    current().add(conv, Depthwise(dot))
     return y

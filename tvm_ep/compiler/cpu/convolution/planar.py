@@ -16,9 +16,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tvm_ep.compiler.backend import Kernel
+from tvm_ep.compiler.backend import Schedule
 from tvm_ep.compiler.cpu.epilogue import finish
-from tvm_ep.compiler.ir.computation import Row
+from tvm_ep.compiler.cpu.target import Target, current_target
+from tvm_ep.compiler.ir.computation import Computation, Row
 from tvm_ep.compiler.ir.dtypes import LONGEST_SUM
 from tvm_ep.compiler.ir.expr import (
     Expr,
@@ -48,7 +49,6 @@ from tvm_ep.compiler.ir.sizes import (
 from tvm_ep.compiler.ir.tensors import arithmetic, in_row_major, reduced, reshape
 from tvm_ep.compiler.ir.term import substitute
 from tvm_ep.compiler.ir.windows import Window, sources
-from tvm_ep.compiler.tir.target import VectorTarget
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
@@ -82,11 +82,11 @@ class Taps:
         return max(shift for _, shift in self.places)
 
 
-def register_tile(machine: VectorTarget, filters: int) -> tuple[int, int]:
-    """Its filters and vectors."""
+def register_tile(target: Target, filters: int) -> tuple[int, int]:
+    """The filters and the vectors of pixels whose sums fit the registers."""
     height = ceildiv(filters, ceildiv(filters, _MOST_FILTERS))
     assert isinstance(height, int)
-    return height, min((machine.registers - 1) // (height + 1), _MOST_VECTORS)
+    return height, min((target.registers - 1) // (height + 1), _MOST_VECTORS)
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class _OutputBlock:
 
 
 @dataclass(frozen=True)
-class Planar(Kernel):
+class PlanarConvolution(Computation):
     image: Axis
     group: Axis
     filter: Axis
@@ -132,30 +132,37 @@ class Planar(Kernel):
         return 2 * product(a.extent for a in axes) * self.line_window.taps * self.window.taps
 
     @property
-    def work(self) -> Size:
-        return self.flops // 2 + product(axis.extent for axis in self.nest) * _COST_OF_A_PASS
-
-    @property
-    def _layers(self) -> int:
+    def layers(self) -> int:
         """The images that a filter sums over."""
         return int(bounds(self.channel.extent * self.slab_tap.extent)[1])
 
-    def _block(self, code: CodeWriter, height: int, vectors: int) -> _OutputBlock:
-        down, across = Taps.of(self.line_window), Taps.of(self.window)
-        planes, tile = self._layers * len(down.starts) * len(across.starts), vectors * code.lanes
+
+@dataclass(frozen=True)
+class Planar(Schedule[PlanarConvolution]):
+    strategy = "planes"
+    height: int  # the filters of a register tile
+    vectors: int
+
+    def work(self, conv: PlanarConvolution) -> Size:
+        return conv.flops // 2 + product(axis.extent for axis in conv.nest) * _COST_OF_A_PASS
+
+    def _block(self, code: CodeWriter, conv: PlanarConvolution) -> _OutputBlock:
+        height, vectors = self.height, self.vectors
+        down, across = Taps.of(conv.line_window), Taps.of(conv.window)
+        planes, tile = conv.layers * len(down.starts) * len(across.starts), vectors * code.lanes
         # Staged inputs must stay in the second-level cache, if many tiles will read them.
         pixels = max(code.target.cache_bytes // 16 // planes, tile * (1 if height > 4 else 2))
         pixels = min(pixels, _SUMS // height, _MOST_PIXELS) // tile * tile
         widest = (
             max(pixels // (3 * code.wide) * code.lanes, _SHORTEST_LINE) if down.halo else pixels
         )
-        columns = _even_part(self.output.extent, widest, code.lanes)
+        columns = _even_part(conv.output.extent, widest, code.lanes)
         pitch = columns + across.halo
         most_lines = maximum((pixels + across.halo) // pitch, 1)
-        lines = _even_part(self.line.extent, most_lines, 1)
-        if shares_lines(height, self.line_window):  # whole tiles, if there is room for one
+        lines = _even_part(conv.line.extent, most_lines, 1)
+        if shares_lines(height, conv.line_window):  # whole tiles, if there is room for one
             lines = minimum(maximum(most_lines // _MOST_VECTORS, 1) * _MOST_VECTORS, most_lines)
-            lines = maximum(minimum(lines, self.line.extent), 1)
+            lines = maximum(minimum(lines, conv.line.extent), 1)
         longest = min(bounds(pitch)[1], widest + across.halo)
         flat = min(bounds(lines * pitch)[1], max(pixels + across.halo, longest))
         plane = int(flat + down.halo * longest + across.halo)
@@ -163,13 +170,13 @@ class Planar(Kernel):
         odd = [(math.ceil(size / code.lanes) + 1 | 1) * code.lanes for size in (plane, flat)]
         return _OutputBlock(code.index(lines), code.index(columns), code.index(pitch), *odd)
 
-    def emit(self, code: CodeWriter) -> None:
-        filters = int(bounds(self.filter.extent)[1])
-        height, vectors = register_tile(code.target, filters)
-        block = self._block(code, height, vectors)
-        down, across = Taps.of(self.line_window), Taps.of(self.window)
+    def emit(self, code: CodeWriter, conv: PlanarConvolution) -> None:
+        filters = int(bounds(conv.filter.extent)[1])
+        height, vectors = self.height, self.vectors
+        block = self._block(code, conv)
+        down, across = Taps.of(conv.line_window), Taps.of(conv.window)
         layer = len(down.starts) * len(across.starts) * block.plane
-        staged = code.scratch("float32", self._layers * layer)
+        staged = code.scratch("float32", conv.layers * layer)
         sums = code.scratch("float32", height * block.flat)
         taps = list(itertools.product(down.places, across.places))
         distances = code.scratch("int64", len(taps))
@@ -178,50 +185,51 @@ class Planar(Kernel):
             code.store(
                 distances[tap], lift(plane * block.plane + below_by * block.pitch + beside_by)
             )
-        first_weight = substitute(address_of(self.weights.element), {self.weights.axis: 0})
-        filter_pitch = stride(Read.of(self.weights.element).offset, self.filter)
+        first_weight = substitute(address_of(conv.weights.element), {conv.weights.axis: 0})
+        filter_pitch = stride(Read.of(conv.weights.element).offset, conv.filter)
         assert filter_pitch is not None
-        at_once = max(LONGEST_SUM // len(taps), 1) if self._layers * len(taps) > LONGEST_SUM else 0
-        outer = self.image, self.group, self.slab
-        grid = ceildiv(self.line.extent, block.lines), ceildiv(self.output.extent, block.columns)
+        at_once = max(LONGEST_SUM // len(taps), 1) if conv.layers * len(taps) > LONGEST_SUM else 0
+        outer = conv.image, conv.group, conv.slab
+        grid = ceildiv(conv.line.extent, block.lines), ceildiv(conv.output.extent, block.columns)
         blocks = code.shared([*(a.extent for a in outer), *grid], ceildiv(filters, height))
         with code.flushing_denormals(), blocks as ((*index, row, column), first_tile, tiles):
             at = dict(zip(outer, index, strict=True))
             top, left = code.index(row * block.lines), code.index(column * block.columns)
-            lines = code.index(minimum(self.line.extent - top, block.lines))
-            columns = code.index(minimum(self.output.extent - left, block.columns))
-            self._stage(code, staged, block, at, (top, lines), (left, columns))
-            corner = {self.line: top, self.output: left}
+            lines = code.index(minimum(conv.line.extent - top, block.lines))
+            columns = code.index(minimum(conv.output.extent - left, block.columns))
+            self._stage(code, conv, staged, block, at, (top, lines), (left, columns))
+            corner = {conv.line: top, conv.output: left}
             length = ceildiv((lines - 1) * block.pitch + columns, code.lanes)
             with code.loop(tiles, first_tile) as tile:
                 first, count = tile * height, minimum(filters - tile * height, height)
-                weights = substitute(first_weight, at | {self.filter: first})
+                weights = substitute(first_weight, at | {conv.filter: first})
                 operands = staged.address, distances.address, weights, filter_pitch, sums.address
                 results = [
-                    code.index(substitute(address_of(self.store), at | corner | {self.filter: i}))
+                    code.index(substitute(address_of(conv.store), at | corner | {conv.filter: i}))
                     for i in (first, first + 1)
                 ]
-                if shares_lines(filters, self.line_window):
+                if shares_lines(filters, conv.line_window):
                     by_lines = _LineSums(
-                        down.places, self.window.taps, len(across.starts) * block.plane, at_once
+                        down.places, conv.window.taps, len(across.starts) * block.plane, at_once
                     )
-                    code.call(by_lines, lines, columns, block.pitch, self._layers, layer, *operands)
+                    code.call(by_lines, lines, columns, block.pitch, conv.layers, layer, *operands)
                 else:
                     for rows in sorted({height, filters % height or height}):
                         with code.when(below(count, rows + 1) & below(rows - 1, count)):
                             routine = _Sums(rows, vectors, len(taps), at_once)
                             ahead = minimum(filters - first - rows, rows)
-                            sizes = length, ahead, self._layers, layer, block.flat
+                            sizes = length, ahead, conv.layers, layer, block.flat
                             code.call(routine, *sizes, *operands, *results)
                 with code.loop(count) as i, code.loop(lines) as line:
-                    own = at | {self.filter: first + i, self.line: top + line}
-                    for j in code.vectors(columns, code.width_for(self.value, columns)):
+                    own = at | {conv.filter: first + i, conv.line: top + line}
+                    for j in code.vectors(columns, code.width_for(conv.value, columns)):
                         result = sums[i * block.flat + line * block.pitch + j]
-                        finish(code, self, own | {self.output: left + j}, result)
+                        finish(code, conv, own | {conv.output: left + j}, result)
 
     def _stage(
         self,
         code: CodeWriter,
+        conv: PlanarConvolution,
         staged: Pointer,
         block: _OutputBlock,
         at: dict[Axis, Size],
@@ -229,37 +237,39 @@ class Planar(Kernel):
         columns: tuple[Size, Size],
     ) -> None:
         """`lines` and `columns` are the block's first output and its count."""
-        down, across = Taps.of(self.line_window), Taps.of(self.window)
+        down, across = Taps.of(conv.line_window), Taps.of(conv.window)
         phases = len(down.starts) * len(across.starts)
-        step, width = self.window.stride, columns[1] + across.halo
+        spacing, width = conv.window.stride, columns[1] + across.halo
         spans = []  # of each phase: its first input, and the columns that fall on the image
         for start in across.starts:
-            source = columns[0] * step + start
-            begin = code.index(minimum(maximum(ceildiv(-source, step), 0), width))
-            end = minimum(maximum(ceildiv(self.input_column.extent - source, step), begin), width)
+            source = columns[0] * spacing + start
+            begin = code.index(minimum(maximum(ceildiv(-source, spacing), 0), width))
+            end = minimum(
+                maximum(ceildiv(conv.input_column.extent - source, spacing), begin), width
+            )
             spans.append((source, begin, code.index(end)))
         with (
-            code.loop(self.channel.extent) as channel,
-            code.loop(self.slab_tap.extent) as slab_tap,
+            code.loop(conv.channel.extent) as channel,
+            code.loop(conv.slab_tap.extent) as slab_tap,
             code.loop(lines[1] + down.halo) as line,
         ):
-            layer = staged + (channel * self.slab_tap.extent + slab_tap) * phases * block.plane
-            own = at | {self.channel: channel, self.slab_tap: slab_tap}
+            layer = staged + (channel * conv.slab_tap.extent + slab_tap) * phases * block.plane
+            own = at | {conv.channel: channel, conv.slab_tap: slab_tap}
             for number, start in enumerate(down.starts):
-                source_line = (lines[0] + line) * self.line_window.stride + start
-                pixel = substitute(self.pixel.element, own | {self.input_line: source_line})
+                source_line = (lines[0] + line) * conv.line_window.stride + start
+                pixel = substitute(conv.pixel.element, own | {conv.input_line: source_line})
                 rows = [
                     layer + ((number * len(spans) + phase) * block.plane + line * block.pitch)
                     for phase in range(len(spans))
                 ]
-                is_inside = inside([source_line], [self.input_line.extent])
-                is_inside &= substitute(self.inside_input, own)
+                is_inside = inside([source_line], [conv.input_line.extent])
+                is_inside &= substitute(conv.inside_input, own)
                 with code.when(is_inside):
                     for row, (source, begin, end) in zip(rows, spans, strict=True):
                         _clear(code, row, begin)
                         _clear(code, row + end, width - end)
                         for j in code.vectors(code.index(end - begin)):
-                            column = {self.input_column: source + (begin + j) * step}
+                            column = {conv.input_column: source + (begin + j) * spacing}
                             code.store(row[begin + j], substitute(pixel, column))
                 with code.when(~is_inside):
                     for row in rows:
@@ -431,7 +441,7 @@ def convolve(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Te
     if w not in current().inputs:  # the filters of a view may be unevenly spaced
         matrix = in_row_major(matrix)
     current().add(
-        Planar(
+        PlanarConvolution(
             y[(image, group * filters + filter_, *outputs)],
             accumulator(y.dtype),
             *(image, group, filter_, slab, line, output),
@@ -444,6 +454,7 @@ def convolve(x: Tensor, w: Tensor, windows: Sequence[Window], groups: int) -> Te
             Row(x[(image, group * channels + channel, *inputs)], input_column),
             inside(at, x.shape[2 : 2 + len(at)]),
             Row(matrix[group * filters + filter_, depth], depth),
-        )
+        ),
+        Planar(*register_tile(current_target(), int(bounds(filters)[1]))),
     )
     return y

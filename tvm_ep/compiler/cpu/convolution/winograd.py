@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from tvm_ep.compiler.backend import Knobs, describe
 from tvm_ep.compiler.cpu.convolution.toom_cook import Transform, WholeTransform, largest_exact_sum
 from tvm_ep.compiler.cpu.convolution.winograd_check import bounds_of, tiles_of_a_check
-from tvm_ep.compiler.cpu.convolution.winograd_kernels import MIDDLE_BYTE, Fallback, Winograd
+from tvm_ep.compiler.cpu.convolution.winograd_kernels import (
+    MIDDLE_BYTE,
+    Fallback,
+    TiledConvolution,
+    Winograd,
+)
 from tvm_ep.compiler.cpu.formats import dots, precision
 from tvm_ep.compiler.cpu.formats.format import Format, Integers, Plain
 from tvm_ep.compiler.cpu.formats.int16_blocks import Int16Blocks
-from tvm_ep.compiler.cpu.matmul.matmul import current_target
+from tvm_ep.compiler.cpu.matmul.microkernel import Tile
+from tvm_ep.compiler.cpu.target import current_target
 from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.dtypes import DTYPES
 from tvm_ep.compiler.ir.expr import (
@@ -48,6 +53,8 @@ from tvm_ep.compiler.ir.windows import Window, sources
 from tvm_ep.runtime.program.recipe import Recipe
 
 _FEWEST_CHANNELS = 16
+_TILE_BLOCK = 24
+_FLOAT32 = Plain.of("float32")
 _MOST_PRODUCTS = 36  # in a tile; more would round too much
 # In multiply-adds.
 _COST_OF_A_TRANSFORM = 16  # for each point and channel
@@ -99,10 +106,12 @@ def possible_outputs(w: Tensor, windows: Sequence[Window]) -> list[int]:
     return [1, *(outputs for outputs in (2, 4) if _transforms(w, windows, outputs))]
 
 
-def _format(w: Tensor, groups: int, transforms: Sequence[Transform], knobs: Knobs) -> Format:
+def _format(w: Tensor, filters: Size, knobs: Knobs) -> Format:
     """Transforms magnify rounding, so they take integers in short blocks, and never bfloat16."""
-    target, (filters, channels) = current_target(), _group_size(w, groups)
-    found: dict[str, Format] = {"float32": Plain.of("float32")}
+    target, channels, int16 = current_target(), w.static_shape[1], DTYPES["int16"].values
+    if w.dtype == "int8":
+        return Integers(dots.for_integers(target, int16, int16), "int16")
+    found: dict[str, Format] = {"float32": _FLOAT32}
     if "int16" in precision.candidates(target, w, channels):
         found["int16"] = Int16Blocks.of(target, channels, _LONGEST_BLOCK)
     return precision.choose(target, found, channels, filters, knobs)
@@ -152,7 +161,7 @@ def convolve(
     windows: Sequence[Window],
     groups: int,
     transforms: Sequence[Transform],
-    label: str,
+    knobs: Knobs,
     padding: Value,
 ) -> Tensor:
     """A dilated convolution is several interleaved plain ones, so its tiles are spread out."""
@@ -170,46 +179,51 @@ def convolve(
     place = unravel(number, (tiles, *grid[1:]))  # a spare tile lies beyond the first axis
     blocks = zip(pairs, place[::2], place[1::2], strict=True)
     origins = [block * t.outputs * v.dilation + phase for (v, t), block, phase in blocks]
-    steps = zip(origins, unravel(corner, inner), windows, strict=True)
-    outputs = [origin + step * each.dilation for origin, step, each in steps]
+    places = zip(origins, unravel(corner, inner), windows, strict=True)
+    outputs = [origin + offset * each.dilation for origin, offset, each in places]
     at = sources(windows, origins, unravel(point, outer))
-    by_tap = in_row_major(transpose(w, (*range(2, w.rank), 1, 0)))
-
     y = Tensor((x.shape[0], w.shape[0], *(v.outputs for v in windows)), DTYPES[x.dtype].accumulator)
-    fields: dict[str, Any] = {
-        "store": y[(image, own_filter, *outputs)],
-        "value": accumulator(y.dtype),
-        "group": group,
-        "tile": tile,
-        "corner": corner,
-        "point": point,
-        "channel": channel,
-        "filter": filter_,
-        "transforms": tuple(transforms),
-        "pixel": Row(x[(image, group * channels + channel, *at)], channel),
-        "inside_input": inside(at, x.shape[2:]),
-        "is_stored": inside(outputs, y.shape[2:]),
-        "weights": Row(_transformed(cast(by_tap, "float32"), transforms, groups)[group, 0, 0]),
-        "padding": lift(padding),
-        "label": label,
-    }
-    if w.dtype == "int8":
-        halves = DTYPES["int16"].values
-        exact = Integers(dots.for_integers(current_target(), halves, halves), "int16")
-        current().add(Winograd(**fields, format=exact, fallback=None))
-        sums = reshape(summed(cast(w, "int32"), range(1, w.rank)), (w.shape[0], *[1] * len(kernel)))
-        return arithmetic("add", y, precomputed(Expr.__mul__, sums, filled(MIDDLE_BYTE, "int32")))
-
-    direct = reshape(by_tap, (product(kernel), channels, w.shape[0]))
-    bounds, ceiling = bounds_of(direct, transforms)
-    of_check, of_taps = (Row(_by_group(each, groups)[group, 0, 0]) for each in (bounds, direct))
-    fallback = Fallback(of_check, of_taps, ceiling)
-    format = _format(w, groups, transforms, Knobs(label))
-    current().add(Winograd(**fields, format=format, fallback=fallback))
-    return y
+    conv = TiledConvolution(
+        y[(image, own_filter, *outputs)],
+        accumulator(y.dtype),
+        *(group, tile, corner, point, channel, filter_),
+        pixel=Row(x[(image, group * channels + channel, *at)], channel),
+        inside_input=inside(at, x.shape[2:]),
+        is_stored=inside(outputs, y.shape[2:]),
+        padding=lift(padding),
+    )
+    current().add(conv, _schedule(conv, w, tuple(transforms), knobs))
+    if w.dtype != "int8":
+        return y
+    sums = reshape(summed(cast(w, "int32"), range(1, w.rank)), (w.shape[0], *[1] * len(kernel)))
+    return arithmetic("add", y, precomputed(Expr.__mul__, sums, filled(MIDDLE_BYTE, "int32")))
 
 
-def _transformed(by_tap: Tensor, transforms: Sequence[Transform], groups: int) -> Tensor:
+def _schedule(
+    conv: TiledConvolution, w: Tensor, transforms: tuple[Transform, ...], knobs: Knobs
+) -> Winograd:
+    groups, points, channels = (axis.extent for axis in (conv.group, conv.point, conv.channel))
+    by_tap = in_row_major(transpose(w, (*range(2, w.rank), 1, 0)))
+    format = _format(w, conv.filter.extent, knobs)
+    tile = Tile.choose(current_target(), format, conv.filter.extent, knobs.get("vectors"))
+
+    def panels(format: Format, matrices: Tensor, taps: Size = 1) -> Row:
+        return Row(format.pack(matrices, tile.width, taps)[conv.group, 0, 0, 0])
+
+    transformed = _transformed(cast(by_tap, "float32"), transforms, groups)
+    matrices, by_point = format.balanced(transformed, (groups, points), channels)
+    factors = Row(by_point[conv.group, conv.point, 0]) if by_point else None
+    fallback = None
+    if w.dtype == "float32":
+        direct = reshape(by_tap, (product(w.shape[2:]), channels, w.shape[0]))
+        bounds, ceiling = bounds_of(direct, transforms)
+        of_check, of_taps = (panels(_FLOAT32, _by_group(x, groups)) for x in (bounds, direct))
+        fallback = Fallback(of_check, of_taps, ceiling)
+    block = knobs.get("tile_block") or _TILE_BLOCK
+    return Winograd(transforms, tile, block, panels(format, matrices, points), factors, fallback)
+
+
+def _transformed(by_tap: Tensor, transforms: Sequence[Transform], groups: Size) -> Tensor:
     """[tap..., channel, filter] as [group, point and channel, filter]."""
     for each in transforms:
         assert by_tap.recipe is not None
@@ -225,7 +239,7 @@ def _transformed(by_tap: Tensor, transforms: Sequence[Transform], groups: int) -
     return _by_group(by_tap, groups)
 
 
-def _by_group(matrices: Tensor, groups: int) -> Tensor:
+def _by_group(matrices: Tensor, groups: Size) -> Tensor:
     """[..., filter] as [group, all else, filter of the group]."""
     *depth, filters = matrices.shape
     return move_axis(reshape(matrices, (product(depth), groups, filters // groups)), 1, 0)

@@ -9,17 +9,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tvm_ep.compiler.backend import Knobs
+from tvm_ep.compiler.backend import Schedule
 from tvm_ep.compiler.cpu.convolution.toom_cook import Transform, along_axes, undo_scales
 from tvm_ep.compiler.cpu.convolution.winograd_check import Check, tiles_of_a_check
 from tvm_ep.compiler.cpu.epilogue import finish
-from tvm_ep.compiler.cpu.formats.format import Format, Plain
-from tvm_ep.compiler.cpu.kernel import TiledKernel
+from tvm_ep.compiler.cpu.formats.format import Plain
 from tvm_ep.compiler.cpu.matmul.blocking import Block, panel_columns, shared_blocks
 from tvm_ep.compiler.cpu.matmul.microkernel import Span, Tile
 from tvm_ep.compiler.cpu.matmul.operands import start_of
-from tvm_ep.compiler.cpu.target import Target
-from tvm_ep.compiler.ir.computation import Row
+from tvm_ep.compiler.ir.computation import Computation, Row
 from tvm_ep.compiler.ir.expr import FALSE, TRUE, Expr, Pointer, address_of, below, lift
 from tvm_ep.compiler.ir.sizes import (
     Axis,
@@ -37,24 +35,14 @@ from tvm_ep.compiler.ir.term import substitute
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
-_TILE_BLOCK = 24
 _FLOAT32 = Plain.of("float32")
 
 MIDDLE_BYTE = 128
 
 
 @dataclass(frozen=True)
-class Fallback:
-    """What a float convolution needs to check its tiles, and to compute those that fail."""
-
-    bounds: Row  # [group, matrix and channel, filter]; then its panels
-    weights: Row  # [group, tap and channel, filter]; then its panels
-    ceiling: Expr
-
-
-@dataclass(frozen=True)
-class Winograd(TiledKernel):
-    """Of floats; or the exact sums of uint8, less `MIDDLE_BYTE`, by int8, which need no check."""
+class TiledConvolution(Computation):
+    """A convolution whose outputs are grouped into tiles, which read overlapping inputs."""
 
     group: Axis
     tile: Axis
@@ -62,18 +50,10 @@ class Winograd(TiledKernel):
     point: Axis  # an input's
     channel: Axis  # of the group, as is the filter
     filter: Axis
-    transforms: tuple[Transform, ...]
     pixel: Row
     inside_input: Expr
     is_stored: Expr
-    weights: Row  # [group, point and channel, filter], transformed; then its panels
     padding: Expr
-    label: str
-    format: Format
-    fallback: Fallback | None
-    register_tile: Tile | None = None
-    tile_block: int = 0
-    factors: Row | None = None  # [group, point, channel], if the weights are balanced
 
     @property
     def takes_epilogue(self) -> bool:
@@ -84,48 +64,41 @@ class Winograd(TiledKernel):
         return self.tile, self.corner, self.group, self.filter
 
     @property
-    def work(self) -> Size:
-        axes = self.group, self.tile, self.point, self.channel, self.filter
-        return product(axis.extent for axis in axes)
-
-    @property
     def flops(self) -> Size:
-        return 2 * self.work
+        axes = self.group, self.tile, self.point, self.channel, self.filter
+        return 2 * product(axis.extent for axis in axes)
 
-    @property
-    def workload(self) -> str:
-        return self.label
 
-    def scheduled(self, target: Target, knobs: Knobs) -> Winograd:
-        tile = Tile.choose(target, self.format, self.filter.extent, knobs.get("vectors"))
-        stack = self.group.extent, self.point.extent
-        matrices, by_point = self.format.balanced(self.weights.tensor, stack, self.channel.extent)
-        factors = Row(by_point[self.group, self.point, 0]) if by_point else None
-        fallback = self.fallback
-        if fallback:
-            bounds, direct = (
-                Row(_FLOAT32.pack(row.tensor, tile.width)[self.group, 0, 0, 0])
-                for row in (fallback.bounds, fallback.weights)
-            )
-            fallback = Fallback(bounds, direct, fallback.ceiling)
-        return dataclasses.replace(
-            self,
-            weights=Row(
-                self.format.pack(matrices, tile.width, self.point.extent)[self.group, 0, 0, 0]
-            ),
-            fallback=fallback,
-            factors=factors,
-            register_tile=tile,
-            tile_block=knobs.get("tile_block") or _TILE_BLOCK,
-        )
+@dataclass(frozen=True)
+class Fallback:
+    """What a float convolution needs to check its tiles, and to compute those that fail."""
 
-    def emit(self, code: CodeWriter) -> None:
-        assert self.register_tile is not None
-        writer = _BlockWriter(code, self, self.register_tile)
+    bounds: Row  # the panels of [group, matrix and channel, filter]
+    weights: Row  # the panels of [group, tap and channel, filter]
+    ceiling: Expr
+
+
+@dataclass(frozen=True)
+class Winograd(Schedule[TiledConvolution]):
+    """For floats; or the exact sums of uint8, less `MIDDLE_BYTE`, by int8, which need no check."""
+
+    strategy = "winograd"
+    transforms: tuple[Transform, ...]
+    tile: Tile  # of the registers
+    tile_block: int  # the convolution's tiles that are transformed together
+    weights: Row  # the panels of the transformed [group, point and channel, filter]
+    factors: Row | None  # [group, point, channel], if the weights are balanced
+    fallback: Fallback | None
+
+    def work(self, conv: TiledConvolution) -> Size:
+        return conv.flops // 2
+
+    def emit(self, code: CodeWriter, conv: TiledConvolution) -> None:
+        writer = _BlockWriter(code, conv, self)
         # Blocks hold whole checks, so that the answer does not depend on the number of tasks.
-        height = math.lcm(writer.tile.height, writer.together)
-        extents = self.group.extent, self.tile.extent, self.tile_block, self.filter.extent
-        blocks = shared_blocks(code, dataclasses.replace(writer.tile, height=height), *extents)
+        tall = dataclasses.replace(self.tile, height=math.lcm(self.tile.height, writer.together))
+        extents = conv.group.extent, conv.tile.extent, self.tile_block, conv.filter.extent
+        blocks = shared_blocks(code, tall, *extents)
         with code.flushing_denormals(self.fallback is not None), blocks as run:
             writer.convolve(run)
 
@@ -133,17 +106,18 @@ class Winograd(TiledKernel):
 class _BlockWriter:
     """Writes the code for a block of tiles. Its scratch serves one block after another."""
 
-    def __init__(self, code: CodeWriter, kernel: Winograd, tile: Tile) -> None:
-        self.code, self.kernel, self.tile = code, kernel, tile
-        transforms, block = kernel.transforms, kernel.tile_block
+    def __init__(self, code: CodeWriter, conv: TiledConvolution, schedule: Winograd) -> None:
+        self.code, self.conv, self.schedule = code, conv, schedule
+        self.tile = tile = schedule.tile
+        transforms, block = schedule.transforms, schedule.tile_block
         self.points = math.prod(each.size for each in transforms)
         self.corners = math.prod(each.outputs for each in transforms)
-        self.together = tiles_of_a_check(transforms) if kernel.fallback else 1
-        self.chunks = kernel.format.chunks(kernel.channel.extent)
-        words = self.chunks * kernel.format.row_chunk_bytes // 4
+        self.together = tiles_of_a_check(transforms) if schedule.fallback else 1
+        self.chunks = tile.format.chunks(conv.channel.extent)
+        words = self.chunks * tile.format.row_chunk_bytes // 4
         self.pitch = round_up(words, 2 * code.lanes) + code.lanes  # so that rows share no cache set
         self.plane = block * self.pitch + code.lanes
-        self.start = start_of(code, kernel.pixel, kernel.inside_input, kernel.padding)
+        self.start = start_of(code, conv.pixel, conv.inside_input, conv.padding)
         self.pixels = code.scratch("int64", block * self.points)  # so no loop minds the border
         self.is_stored = code.scratch("int32", block * self.corners)
         self.inputs = code.scratch("float32", self.points * self.plane)
@@ -153,21 +127,21 @@ class _BlockWriter:
         self.plain = Tile.tallest(code.target, _FLOAT32, tile.vectors, tile.lanes)
 
     def convolve(self, run: Block) -> None:
-        code, kernel, tile = self.code, self.kernel, self.tile
+        code, tile, fallback = self.code, self.tile, self.schedule.fallback
         self._locate(run)
-        flags, is_any_good = self._check(run, kernel.fallback) if kernel.fallback else (None, TRUE)
+        flags, is_any_good = self._check(run, fallback) if fallback else (None, TRUE)
         with code.when(is_any_good), code.loop(run.rows) as i:
             self._transform(run, i)
         with code.loop(run.panels, run.first_panel) as panel:
 
             def is_good(i: Size) -> Expr:
-                place = panel * (kernel.tile_block // self.together) + i // self.together
+                place = panel * (self.schedule.tile_block // self.together) + i // self.together
                 return flags[place] > 0 if flags else TRUE
 
             good = self._multiply(run, panel, is_good)
             direct = self.results
-            if kernel.fallback:
-                direct = self._convolve_directly(run, panel, is_good, good, kernel.fallback)
+            if fallback:
+                direct = self._convolve_directly(run, panel, is_good, good, fallback)
             done = code.variable(lift(0))  # The good tiles so far.
             with code.loop(run.rows) as i:
                 before = code.integer(done)
@@ -182,29 +156,31 @@ class _BlockWriter:
 
     def _locate(self, run: Block) -> None:
         """Finds each tile's pixels, and which of its corners are results."""
-        code, kernel = self.code, self.kernel
+        code, conv = self.code, self.conv
         with code.loop(run.rows) as i:
-            at = {kernel.group: run.batch, kernel.tile: run.first + i}
+            at = {conv.group: run.batch, conv.tile: run.first + i}
             for point in code.vectors(self.points, code.lanes // 2):
-                start = substitute(self.start, at | {kernel.point: point})
+                start = substitute(self.start, at | {conv.point: point})
                 code.store(self.pixels[i * self.points + point], start)
             for corner in code.vectors(self.corners, code.lanes // 2):
-                flag = substitute(kernel.is_stored, at | {kernel.corner: corner})
+                flag = substitute(conv.is_stored, at | {conv.corner: corner})
                 code.store(self.is_stored[i * self.corners + corner], flag.astype("int32"))
 
     def _panel(self, matrices: Row, run: Block, panel: Size, size: Size) -> tuple[Size, Size]:
         """The address of a panel of `size` bytes, and that of the end of all the groups' panels."""
-        kernel, first = self.kernel, address_of(matrices.element)
-        end = substitute(first, {kernel.group: kernel.group.extent - 1})
-        end += ceildiv(kernel.filter.extent, self.tile.width) * size
-        return substitute(first, {kernel.group: run.batch}) + panel * size, end
+        conv, first = self.conv, address_of(matrices.element)
+        end = substitute(first, {conv.group: conv.group.extent - 1})
+        end += ceildiv(conv.filter.extent, self.tile.width) * size
+        return substitute(first, {conv.group: run.batch}) + panel * size, end
 
     def _check(self, run: Block, fallback: Fallback) -> tuple[Pointer, Expr]:
         """For each panel and check, whether it has passed; and whether any has."""
-        code, kernel = self.code, self.kernel
-        channels, checks = kernel.channel.extent, kernel.tile_block // self.together
-        check = Check.declare(code, kernel.transforms, self.plain, channels, kernel.tile_block)
-        flags = code.scratch("int32", ceildiv(kernel.filter.extent, self.tile.width) * checks)
+        code, conv = self.code, self.conv
+        channels, checks = conv.channel.extent, self.schedule.tile_block // self.together
+        check = Check.declare(
+            code, self.schedule.transforms, self.plain, channels, self.schedule.tile_block
+        )
+        flags = code.scratch("int32", ceildiv(conv.filter.extent, self.tile.width) * checks)
         check.measure(self.pixels, self.is_stored, run.rows, fallback.ceiling)
         is_any_good = code.variable(FALSE)
         with code.loop(run.panels, run.first_panel) as panel:
@@ -215,8 +191,8 @@ class _BlockWriter:
 
     def _transform(self, run: Block, i: Size) -> None:
         """Leaves a tile's transformed inputs, as a row in each point's plane."""
-        code, kernel, format = self.code, self.kernel, self.kernel.format
-        channels, dtype = kernel.channel.extent, kernel.pixel.element.dtype
+        code, conv, format = self.code, self.conv, self.tile.format
+        channels, dtype = conv.channel.extent, conv.pixel.element.dtype
         rows = self.inputs + i * self.pitch
         transformed, width = rows, code.lanes
         pitch: Size = self.plane
@@ -228,12 +204,12 @@ class _BlockWriter:
             values = [Pointer(start, dtype)[channel] for start in starts]
             if dtype == "uint8":
                 values = [value.astype("int16") - MIDDLE_BYTE for value in values]
-            values = along_axes(code, kernel.transforms, Transform.of_inputs, values)
+            values = along_axes(code, self.schedule.transforms, Transform.of_inputs, values)
             for number, value in enumerate(values):
                 code.store(transformed[number * pitch + channel], value)
         with code.loop(self.points) as point:
             source, row = transformed + point * pitch, rows + point * self.plane
-            factors = substitute(kernel.factors, {kernel.group: run.batch, kernel.point: point})
+            factors = substitute(self.schedule.factors, {conv.group: run.batch, conv.point: point})
             format.round_row(code, source.address, channels, row.address, factors)
 
     def _multiply(self, run: Block, panel: Size, is_good: Callable[[Size], Expr]) -> Size:
@@ -245,7 +221,7 @@ class _BlockWriter:
             code.store(self.table[code.integer(count)], lift(row.address))
             code.assign(count, count + 1)
         good, size = code.integer(count), self.chunks * tile.chunk_bytes
-        weights, end = self._panel(self.kernel.weights, run, panel, points * size)
+        weights, end = self._panel(self.schedule.weights, run, panel, points * size)
         with code.when(below(0, good)), code.loop(points) as point:
             own = Span(weights + point * size, size)
             following = self.inputs + (point + 1) % points * self.plane
@@ -272,11 +248,12 @@ class _BlockWriter:
         fallback: Fallback,
     ) -> Pointer:
         """Returns the results of the other tiles, one after another, by corner and filter."""
-        code, kernel, plain = self.code, self.kernel, self.plain
+        code, conv, plain = self.code, self.conv, self.plain
         taps, outputs, sizes = zip(
-            *((each.taps, each.outputs, each.size) for each in kernel.transforms), strict=True
+            *((each.taps, each.outputs, each.size) for each in self.schedule.transforms),
+            strict=True,
         )
-        room, channels = kernel.tile_block * self.corners, kernel.channel.extent
+        room, channels = self.schedule.tile_block * self.corners, conv.channel.extent
         table = code.scratch("int64", math.prod(taps) * room)
         sums, size = code.scratch("float32", room * plain.width), channels * plain.line_bytes
         weights, end = self._panel(fallback.weights, run, panel, math.prod(taps) * size)
@@ -309,7 +286,7 @@ class _BlockWriter:
 
     def _turn_back(self, products: Pointer) -> None:
         """Leaves one tile's results: a panel's width of them for each of its corners."""
-        code, tile, transforms = self.code, self.tile, self.kernel.transforms
+        code, tile, transforms = self.code, self.tile, self.schedule.transforms
         for j in code.vectors(tile.width, tile.lanes):
             values = [products[point * tile.width + j] for point in range(self.points)]
             values = along_axes(code, transforms, type(transforms[0]).of_products, values)
@@ -318,12 +295,12 @@ class _BlockWriter:
                 code.store(self.results[corner * tile.width + j], result)
 
     def _finish(self, run: Block, i: Size, panel: Size, results: Pointer) -> None:
-        code, kernel, width = self.code, self.kernel, self.tile.width
-        first, count = panel_columns(self.tile, kernel.filter.extent, panel)
+        code, conv, width = self.code, self.conv, self.tile.width
+        first, count = panel_columns(self.tile, conv.filter.extent, panel)
         with (
             code.loop(self.corners) as corner,
             code.when(self.is_stored[i * self.corners + corner] > 0),
         ):
-            at = {kernel.group: run.batch, kernel.tile: run.first + i, kernel.corner: corner}
-            for j in code.vectors(count, code.width_for(kernel.value, width)):
-                finish(code, kernel, at | {kernel.filter: first + j}, results[corner * width + j])
+            at = {conv.group: run.batch, conv.tile: run.first + i, conv.corner: corner}
+            for j in code.vectors(count, code.width_for(conv.value, width)):
+                finish(code, conv, at | {conv.filter: first + j}, results[corner * width + j])

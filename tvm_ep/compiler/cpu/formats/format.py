@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -25,8 +25,6 @@ from tvm_ep.compiler.ir.tensors import cast, in_row_major, move_axis, pad_end, r
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
-
-AnyProduct = TypeVar("AnyProduct", bound=Product)
 
 
 @dataclass(frozen=True)
@@ -157,7 +155,7 @@ class Format:
 
     # Rows
 
-    def prepare(self, product: AnyProduct) -> AnyProduct:
+    def prepare(self, product: Product) -> Product:
         """The same product, by rows in this format. It may add steps to the current graph."""
         return product
 

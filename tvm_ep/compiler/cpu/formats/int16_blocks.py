@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.cpu.formats import dots
 from tvm_ep.compiler.cpu.formats.blocks import RoundedBlocks
-from tvm_ep.compiler.cpu.formats.format import AnyProduct, in_panels
+from tvm_ep.compiler.cpu.formats.format import in_panels
 from tvm_ep.compiler.cpu.formats.rounding import SourceRows
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.computation import Row
@@ -36,6 +36,7 @@ from tvm_ep.compiler.ir.expr import (
     where,
 )
 from tvm_ep.compiler.ir.graph import Tensor
+from tvm_ep.compiler.ir.products import Product
 from tvm_ep.compiler.ir.sizes import Shape, Size, product
 from tvm_ep.compiler.ir.tensors import in_row_major, made_at_load, precomputed, reshape
 
@@ -89,7 +90,7 @@ class Int16Blocks(RoundedBlocks):
         words = made_at_load("int16 blocks", shape, "int32", blocks, argument=[self.longest])
         return in_panels(reshape(words, (*batch, count * lines, columns)), width)
 
-    def prepare(self, product: AnyProduct) -> AnyProduct:
+    def prepare(self, product: Product) -> Product:
         rows = SourceRows.of(product)
         place, index = (Load.of(row.element).index for row in (product.right, product.left))
         matrices = product.right.tensor

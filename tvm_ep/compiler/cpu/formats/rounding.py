@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tvm_ep.compiler.backend import Kernel
-from tvm_ep.compiler.cpu.formats.format import AnyProduct, Format
-from tvm_ep.compiler.ir.computation import Row
+from tvm_ep.compiler.backend import Schedule
+from tvm_ep.compiler.cpu.formats.format import Format
+from tvm_ep.compiler.ir.computation import Computation, Row
 from tvm_ep.compiler.ir.expr import Load, Pointer, accumulator, address_of
 from tvm_ep.compiler.ir.graph import Tensor, current
 from tvm_ep.compiler.ir.products import Product
@@ -44,7 +44,7 @@ class SourceRows:
         groups = x.shape[axis] // depth.extent if index[axis] not in (depth, 0) else 1
         return SourceRows(x, axis, groups, depth.extent)
 
-    def replaced_in(self, product: AnyProduct, rounded: Tensor) -> AnyProduct:
+    def replaced_in(self, product: Product, rounded: Tensor) -> Product:
         """The product, reading a tensor that has these rows in another format."""
         index = Load.of(product.left.element).index
         word = Axis(rounded.shape[self.axis] // self.groups)
@@ -60,7 +60,7 @@ class RoundingFormat(Format):
     def cost(self, each: float, vectors: int, lanes: int) -> float:
         return super().cost(each, vectors, lanes) + self.chunk_depth / lanes * _COST_OF_A_VECTOR
 
-    def prepare(self, product: AnyProduct) -> AnyProduct:
+    def prepare(self, product: Product) -> Product:
         """All the products that read the same rows share their rounded form."""
         rows = SourceRows.of(product)
         return rows.replaced_in(product, current().once((rows, self), lambda: self.rounded(rows)))
@@ -79,7 +79,8 @@ class RoundingFormat(Format):
 
         store, source = y[at(group * length + word)], Row(x[at(group * depth + k)], k)
         own = factors(at(0), group) if factors else None
-        current().add(RoundedRows(store, accumulator("int32"), row, word, source, self, own))
+        rounding = RoundedRows(store, accumulator("int32"), row, word, source, own)
+        current().add(rounding, RowByRow(self, depth))
         return y
 
     def row_memory(
@@ -129,29 +130,29 @@ class _RoundRow:
 
 
 @dataclass(frozen=True)
-class RoundedRows(Kernel):
+class RoundedRows(Computation):
     row: Axis
     word: Axis
     source: Row
-    format: RoundingFormat
     factors: Row | None
 
     @property
     def nest(self) -> tuple[Axis, ...]:
         return self.row, self.word
 
-    @property
-    def _depth(self) -> Size:
-        assert self.source.axis is not None
-        return self.source.axis.extent
 
-    @property
-    def work(self) -> Size:
-        return self.row.extent * self._depth * _COST_OF_AN_ELEMENT
+@dataclass(frozen=True)
+class RowByRow(Schedule[RoundedRows]):
+    strategy = "rounding"
+    format: RoundingFormat
+    depth: int
 
-    def emit(self, code: CodeWriter) -> None:
-        rows = code.shared([], self.row.extent, split_runs=True)
-        with rows as (_, start, count), code.loop(count, start) as row:
-            at = {self.row: row, self.word: 0, self.source.axis: 0}
-            source, store, factors = substitute((self.source.element, self.store, self.factors), at)
-            self.format.round_row(code, address_of(source), self._depth, address_of(store), factors)
+    def work(self, rows: RoundedRows) -> Size:
+        return rows.row.extent * self.depth * _COST_OF_AN_ELEMENT
+
+    def emit(self, code: CodeWriter, rows: RoundedRows) -> None:
+        shared = code.shared([], rows.row.extent, split_runs=True)
+        with shared as (_, start, count), code.loop(count, start) as row:
+            at = {rows.row: row, rows.word: 0, rows.source.axis: 0}
+            source, store, factors = substitute((rows.source.element, rows.store, rows.factors), at)
+            self.format.round_row(code, address_of(source), self.depth, address_of(store), factors)

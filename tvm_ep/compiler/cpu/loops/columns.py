@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tvm_ep.compiler.backend import Offer, Scheduled
+from tvm_ep.compiler.backend import Kernel, Offer
 from tvm_ep.compiler.cpu.loops.schedule import LoopSchedule
 from tvm_ep.compiler.cpu.target import current_target
 from tvm_ep.compiler.ir.axes import by_falling_stride, is_dense_along, merge_axes
@@ -38,7 +38,7 @@ class DownColumns(LoopSchedule):
     strategy = "column reductions"
 
     @staticmethod
-    def offer(loops: Loops) -> Offer[Scheduled] | None:
+    def offer(loops: Loops) -> Offer[Kernel] | None:
         """For a value whose reductions are all long, and run down the columns."""
         found, column = reductions(loops.value), loops.axes[-1]
 

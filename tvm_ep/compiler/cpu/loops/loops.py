@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tvm_ep.compiler.backend import Knobs, Offer, Scheduled, describe
+from tvm_ep.compiler.backend import Kernel, Knobs, Offer, describe
 from tvm_ep.compiler.cpu.loops.boxes import cut_into_boxes
 from tvm_ep.compiler.cpu.loops.columns import DownColumns
 from tvm_ep.compiler.cpu.loops.schedule import LoopSchedule
@@ -29,14 +29,14 @@ _RULES = ShortRows.offer, BySquares.offer, DownColumns.offer, SlidingWindow.offe
 @dataclass(frozen=True)
 class InBoxes(LoopSchedule):
     strategy = "boxes"
-    boxes: tuple[Scheduled, ...]
+    boxes: tuple[Kernel, ...]
 
     def emit(self, code: CodeWriter, loops: Loops) -> None:
         for box in self.boxes:
             box.emit(code)
 
 
-def kernel_for(loops: Loops) -> Scheduled:
+def kernel_for(loops: Loops) -> Kernel:
     offers = list(_offers(loops))
     if len(offers) == 1 or current().workload:  # A step that serves a product goes by its record.
         return offers[0].carry_out()
@@ -46,12 +46,12 @@ def kernel_for(loops: Loops) -> Scheduled:
     return Knobs.of(workload).choose(offers)
 
 
-def untuned_kernel_for(loops: Loops) -> Scheduled:
+def untuned_kernel_for(loops: Loops) -> Kernel:
     """For a nest that is a part of another kernel."""
     return next(_offers(loops)).carry_out()
 
 
-def _offers(loops: Loops, is_a_box: bool = False) -> Iterator[Offer[Scheduled]]:
+def _offers(loops: Loops, is_a_box: bool = False) -> Iterator[Offer[Kernel]]:
     if not is_a_box and (boxes := cut_into_boxes(loops)):
         kernels = (next(_offers(box, is_a_box=True)).carry_out() for box in boxes)
         yield InBoxes(tuple(kernels)).offered_for(loops)

@@ -10,7 +10,7 @@ import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tvm_ep.compiler.backend import Offer, Scheduled
+from tvm_ep.compiler.backend import Kernel, Offer
 from tvm_ep.compiler.cpu.loops.boxes import as_bound, conjuncts
 from tvm_ep.compiler.cpu.loops.schedule import LoopSchedule
 from tvm_ep.compiler.ir.axes import reads
@@ -48,7 +48,7 @@ class SlidingWindow(LoopSchedule):
     element: Expr  # the reduction of a column
 
     @staticmethod
-    def offer(loops: Loops) -> Offer[Scheduled] | None:
+    def offer(loops: Loops) -> Offer[Kernel] | None:
         """For a value whose one reduction is such a window, and has padding."""
         found, output = reductions(loops.value), loops.axes[-1]
         if len(found) != 1:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tvm_ep.compiler.backend import Offer, Scheduled
+from tvm_ep.compiler.backend import Kernel, Offer
 from tvm_ep.compiler.cpu.loops.schedule import LoopSchedule
 from tvm_ep.compiler.cpu.loops.squares import (
     PART_BYTES,
@@ -45,7 +45,7 @@ class BySquares(LoopSchedule):
     read: Axis
 
     @staticmethod
-    def offer(loops: Loops) -> Offer[Scheduled] | None:
+    def offer(loops: Loops) -> Offer[Kernel] | None:
         read = _axis_to_read_along(loops.value, loops.axes)
         return BySquares(read).offered_for(loops) if read else None
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tvm_ep.compiler.backend import Offer, Scheduled
+from tvm_ep.compiler.backend import Kernel, Offer
 from tvm_ep.compiler.cpu.loops.schedule import LoopSchedule
 from tvm_ep.compiler.ir.axes import (
     NEARLY_DENSE,
@@ -105,7 +105,7 @@ class ShortRows(Vectors):
     row_length: int
 
     @staticmethod
-    def offer(loops: Loops) -> Offer[Scheduled] | None:
+    def offer(loops: Loops) -> Offer[Kernel] | None:
         both = loops.store, loops.value
         has_guards = bool(find(Guarded, both))
         if len(loops.axes) < 2 or has_guards or reductions(both):

@@ -8,31 +8,30 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tvm_ep.compiler.backend import Knobs
+from tvm_ep.compiler.backend import Knobs, Schedule
 from tvm_ep.compiler.cpu.epilogue import finish
-from tvm_ep.compiler.cpu.formats.format import Format, Plain, RowTable
-from tvm_ep.compiler.cpu.kernel import TiledKernel
+from tvm_ep.compiler.cpu.formats.format import Format, RowTable
 from tvm_ep.compiler.cpu.matmul.blocking import Block, panel_columns, shared_blocks
 from tvm_ep.compiler.cpu.matmul.microkernel import Span, Tile
 from tvm_ep.compiler.cpu.matmul.operands import Rows, start_of
 from tvm_ep.compiler.cpu.matmul.prepacked import Prepacked, Upcoming
-from tvm_ep.compiler.cpu.target import Target
+from tvm_ep.compiler.cpu.target import current_target
 from tvm_ep.compiler.ir.axes import reads
 from tvm_ep.compiler.ir.dtypes import DTYPES
 from tvm_ep.compiler.ir.expr import (
     FALSE,
     TRUE,
+    Accumulator,
     Expr,
     Load,
     Pointer,
     Read,
-    accumulator,
     address_of,
     below,
-    const,
     lift,
     where,
 )
+from tvm_ep.compiler.ir.graph import current
 from tvm_ep.compiler.ir.products import Product
 from tvm_ep.compiler.ir.quantised import Quantised
 from tvm_ep.compiler.ir.sizes import (
@@ -40,7 +39,6 @@ from tvm_ep.compiler.ir.sizes import (
     bounds,
     maximum,
     minimum,
-    product,
     stride,
     typical,
 )
@@ -52,11 +50,8 @@ if TYPE_CHECKING:
 _ROW_BLOCK = 144
 _SHORT_ROW_BLOCK = 48
 _THIN, _WIDE = 64, 256  # the depth and the columns of an outer product
-_FEWEST_COLUMNS = 8  # for an epilogue, whose vectors run along them
 _COST_OF_A_WEIGHT = 8  # of fetching it, in multiply-adds
 _SHALLOW = 256
-_FLOAT32 = Plain.of("float32")
-_ZERO = const(0, "int32")
 
 
 @dataclass(frozen=True)
@@ -85,135 +80,132 @@ class _NextBlock:
 
 
 @dataclass(frozen=True)
-class Gemm(Product, TiledKernel):
-    label: str = ""  # its workload
-    format: Format = _FLOAT32
-    padding: Expr = _ZERO  # each element of a row that is not inside the input
-    levels: Quantised | None = None  # the weights that `right` stands for, until they are packed
-    has_weights: bool = False
-    tile: Tile | None = None
-    row_block: int = 0
-    operand: Prepacked | None = None
+class ProductSchedule(Schedule[Product]):
+    row_block: int  # the rows that pass over one part of the right operand
 
-    @property
-    def takes_epilogue(self) -> bool:
-        return bounds(self.column.extent)[1] >= _FEWEST_COLUMNS
+    def work(self, product: Product) -> Size:
+        weights = product.batch.extent * product.column.extent * _depth(product)
+        return weights * (product.row.extent + _COST_OF_A_WEIGHT)
 
-    @property
-    def _weights(self) -> Size:
-        return product(axis.extent for axis in (self.batch, self.column, self.tap, self.depth))
 
-    @property
-    def _is_outer_product(self) -> bool:
-        """Whether it is mostly a pass over its result, as a weight's gradient is."""
-        depth, columns = typical(self.depth.extent * self.tap.extent), typical(self.column.extent)
-        return depth <= _THIN and columns >= _WIDE
+def _depth(product: Product) -> Size:
+    return product.tap.extent * product.depth.extent
 
-    @property
-    def work(self) -> Size:
-        return self._weights * (self.row.extent + _COST_OF_A_WEIGHT)
 
-    @property
-    def workload(self) -> str:
-        return self.label
+def _is_outer_product(product: Product) -> bool:
+    """Whether it is mostly a pass over its result, as a weight's gradient is."""
+    return typical(_depth(product)) <= _THIN and typical(product.column.extent) >= _WIDE
 
-    def scheduled(self, target: Target, knobs: Knobs) -> Gemm:
-        matrices, index = self.right.tensor, Load.of(self.right.element).index
-        tile = Tile.choose(target, self.format, self.column.extent, knobs.get("vectors"))
-        # This part of a panel, and the next that is being prefetched, stay in the cache.
-        cached_lines = knobs.get("depth_block") or target.cache_bytes // 8 // tile.line_bytes
-        operand = Prepacked.of(
-            tile, self.levels or matrices, index[:-2], cached_lines, self.tap.extent
-        )
-        row_block = _SHORT_ROW_BLOCK if self._is_outer_product else _ROW_BLOCK
-        return dataclasses.replace(
-            self,
-            right=operand.first,
-            levels=None,
-            has_weights=matrices.recipe is not None,
-            tile=tile,
-            row_block=knobs.get("row_block") or row_block,
-            operand=operand,
-        )
 
-    def emit(self, code: CodeWriter) -> None:
-        assert self.operand is not None
-        tile, block, columns = self.operand.tile, self.row_block, self.column.extent
-        pointers = code.scratch("int64", self.tap.extent * block)
+def pitch_of_plain_result(product: Product) -> Size | None:
+    """The stride of the result's rows, if the sums can go straight there, to save a copy."""
+    offset, is_plain = Read.of(product.store).offset, isinstance(product.value, Accumulator)
+    is_shallow = bounds(_depth(product))[1] <= _SHALLOW
+    is_dense = stride(offset, product.column) == 1 and product.is_stored is TRUE
+    return stride(offset, product.row) if is_plain and is_shallow and is_dense else None
+
+
+def add_packed(
+    product: Product, format: Format, knobs: Knobs, levels: Quantised | None = None
+) -> None:
+    """Adds a product to the graph, after the steps that bring its operands into that format.
+
+    With `levels`, those are the weights, and the product's own right operand only gives an index.
+    """
+    target, product = current_target(), format.prepare(product)
+    right = Load.of(product.right.element)
+    tile = Tile.choose(target, format, product.column.extent, knobs.get("vectors"))
+    # This part of a panel, and the next that is being prefetched, stay in the cache.
+    cached_lines = knobs.get("depth_block") or target.cache_bytes // 8 // tile.line_bytes
+    matrices, taps = levels or right.tensor, product.tap.extent
+    operand = Prepacked.of(tile, matrices, right.index[:-2], cached_lines, taps)
+    row_block = _SHORT_ROW_BLOCK if _is_outer_product(product) else _ROW_BLOCK
+    schedule = Gemm(knobs.get("row_block") or row_block, operand, right.tensor.recipe is not None)
+    current().add(dataclasses.replace(product, right=operand.first), schedule)
+
+
+@dataclass(frozen=True)
+class Gemm(ProductSchedule):
+    strategy = "packed"
+    operand: Prepacked
+    has_weights: bool
+
+    def emit(self, code: CodeWriter, product: Product) -> None:
+        tile, block, columns = self.operand.tile, self.row_block, product.column.extent
+        pointers = code.scratch("int64", product.tap.extent * block)
         sums = code.scratch(tile.dtype, block * tile.width)
-        start = start_of(code, self.left, self.inside_input, self.padding)
-        extents = self.batch.extent, self.row.extent, block, columns
+        start = start_of(code, product.left, product.inside_input, product.padding)
+        extents = product.batch.extent, product.row.extent, block, columns
         # The groups or phases of a convolution lie side by side in each row.
         blocks = shared_blocks(
             code, tile, *extents, batches_share_rows=self.has_weights, split_runs=True
         )
         with code.flushing_denormals(self.has_weights and tile.dtype != "int32"), blocks as run:
-            with code.loop(run.rows) as i, code.loop(self.tap.extent) as tap:
-                at = {self.batch: run.batch, self.row: run.first + i, self.tap: tap}
+            with code.loop(run.rows) as i, code.loop(product.tap.extent) as tap:
+                at = {product.batch: run.batch, product.row: run.first + i, product.tap: tap}
                 code.store(pointers[tap * block + i], substitute(start, at))
-            operand = substitute(self.operand, {self.batch: run.batch})
-            table = RowTable(pointers, run.rows, self.depth.extent, self.tap.extent, block)
+            operand = substitute(self.operand, {product.batch: run.batch})
+            table = RowTable(pointers, run.rows, product.depth.extent, product.tap.extent, block)
             rows = operand.examine(code, Rows(table, sums, tile.width))
-            next_block = self._next_block(code, run)
+            next_block = self._next_block(code, product, run)
             with code.loop(run.panels, run.first_panel) as panel:
                 upcoming = next_block.during(code, panel - run.first_panel, run.panels)
                 first, count = panel_columns(tile, columns, panel)
-                is_stored, place, pitch = self._place_of_sums(code, run, first, count, sums)
+                is_stored, place, pitch = self._place_of_sums(
+                    code, product, run, first, count, sums
+                )
                 own = dataclasses.replace(rows, sums=place, pitch=pitch)
                 operand.multiply(code, own, (panel * tile.width, tile.width), upcoming)
                 with code.when(~is_stored), code.loop(run.rows) as i:
-                    at = {self.batch: run.batch, self.row: run.first + i}
-                    with code.when(substitute(self.is_stored, at)):
-                        for j in code.vectors(count, code.width_for(self.value, count)):
+                    at = {product.batch: run.batch, product.row: run.first + i}
+                    with code.when(substitute(product.is_stored, at)):
+                        for j in code.vectors(count, code.width_for(product.value, count)):
                             result = sums[i * tile.width + j]
-                            finish(code, self, at | {self.column: first + j}, result)
-
-    @property
-    def _pitch_of_plain_result(self) -> Size | None:
-        """The stride of the result's rows, if the sums can go straight there, to save a copy."""
-        assert self.tile is not None
-        offset, is_plain = Read.of(self.store).offset, self.value is accumulator(self.tile.dtype)
-        is_shallow = bounds(self.tap.extent * self.depth.extent)[1] <= _SHALLOW
-        is_dense = stride(offset, self.column) == 1 and self.is_stored is TRUE
-        return stride(offset, self.row) if is_plain and is_shallow and is_dense else None
+                            finish(code, product, at | {product.column: first + j}, result)
 
     def _place_of_sums(
-        self, code: CodeWriter, run: Block, first: Size, count: Size, scratch: Pointer
+        self,
+        code: CodeWriter,
+        product: Product,
+        run: Block,
+        first: Size,
+        count: Size,
+        scratch: Pointer,
     ) -> tuple[Expr, Pointer, Size]:
         """Whether they go straight into the result; then where, and the stride of their rows."""
-        assert self.tile is not None
-        pitch, width = self._pitch_of_plain_result, self.tile.width
+        pitch, width = pitch_of_plain_result(product), self.operand.tile.width
         if pitch is None:
             return FALSE, scratch, width
-        corner = {self.batch: run.batch, self.row: run.first, self.column: first}
-        is_whole, start = below(width - 1, count), substitute(address_of(self.store), corner)
+        corner = {product.batch: run.batch, product.row: run.first, product.column: first}
+        is_whole, start = below(width - 1, count), substitute(address_of(product.store), corner)
         address = code.integer(where(is_whole, lift(start), scratch.address))
         pitch = code.integer(where(is_whole, lift(pitch), width))
         return is_whole, Pointer(address, scratch.dtype), pitch
 
-    def _next_block(self, code: CodeWriter, run: Block) -> _NextBlock:
+    def _next_block(self, code: CodeWriter, product: Product, run: Block) -> _NextBlock:
         """Small weights stay in the cache. Then it is the rows that are worth prefetching."""
-        weights = self.column.extent * self.tap.extent * self.depth.extent
-        size = bounds(weights)[1] * DTYPES[self.format.stored].bits / 8
+        weights = product.column.extent * product.tap.extent * product.depth.extent
+        size = bounds(weights)[1] * DTYPES[self.operand.tile.format.stored].bits / 8
         is_cached = self.has_weights and size <= code.target.cache_bytes // 2
-        if not (is_cached or self._is_outer_product):
+        if not (is_cached or _is_outer_product(product)):
             return _NextBlock(FALSE, ())
         others = (
             r
-            for r in reads(self.value)
-            if {self.row, self.column} <= r.axes and not reads((r.pointer, r.offset))
+            for r in reads(product.value)
+            if {product.row, product.column} <= r.axes and not reads((r.pointer, r.offset))
         )
         corner = {
-            self.batch: run.batch,
-            self.column: 0,
-            self.left.axis: 0,
-            self.tap: self.tap.extent - 1,
+            product.batch: run.batch,
+            product.column: 0,
+            product.left.axis: 0,
+            product.tap: product.tap.extent - 1,
         }
-        spans, last = [], self.row.extent - 1
+        spans, last = [], product.row.extent - 1
         rows = [code.index(minimum(run.first + n * run.rows, last)) for n in (1, 2)]
-        for read in (self.left.element, self.store, *itertools.islice(others, 1)):
+        for read in (product.left.element, product.store, *itertools.islice(others, 1)):
             start, end = (
-                code.index(substitute(address_of(read), corner | {self.row: row})) for row in rows
+                code.index(substitute(address_of(read), corner | {product.row: row}))
+                for row in rows
             )
             spans.append(Span(start, code.index(maximum(end - start, 0))))
-        return _NextBlock(below(run.first + run.rows, self.row.extent), spans)
+        return _NextBlock(below(run.first + run.rows, product.row.extent), spans)
