@@ -223,7 +223,7 @@ def test_a_damaged_side_file_is_refused(tmp_path, cause, trust):
 def test_altered_code_is_refused_before_it_is_loaded(tmp_path):
     path, side_file = export(dense(), tmp_path / "m.onnx"), tmp_path / "m_tvm.bin"
     data = side_file.read_bytes()
-    overwrite(side_file, flip(data, data.index(b"stop_requested\0") - 200))
+    overwrite(side_file, flip(data, data.index(b"queue_kernel\0") - 200))
     with pytest.raises(InvalidGraph, match="altered"):
         tvm_ep.InferenceSession(path, provider_options=TRUSTED)
 

@@ -16,7 +16,7 @@ static bool run_in_turn(void *pool, void (*task)(void *, size_t), size_t count, 
   return true;
 }
 
-static bool never_stop(void) { return false; }
+static bool never_stop(void *run) { return false; }
 
 /* In an allocation of its own, so that a sanitizer sees any read past its end. */
 static void *copy_of(const void *data, size_t size) { return memcpy(malloc(size), data, size); }
@@ -40,7 +40,7 @@ static bool try_entry(const Entry *entry, const Argument *inputs) {
     outputs[i] = (Argument){malloc(sizes[i]), table + dim};
   }
   arguments[ARENA].data = malloc(table[ARENA_BYTES]);
-  entry_run(entry, NULL, arguments, &(Services){NULL, run_in_turn, never_stop});
+  entry_run(entry, NULL, arguments, &(Services){NULL, run_in_turn, never_stop, TASK_COUNT});
   for (size_t i = 0; i < entry->output_count; i++) {
     fwrite(&ports[i].rank, sizeof ports[i].rank, 1, stdout);
     fwrite(outputs[i].shape, sizeof(int64_t), ports[i].rank, stdout);

@@ -95,7 +95,7 @@ def test_no_size_or_offset_is_trusted_even_under_a_right_checksum(sanitized, sto
     (data, name), rng = stored, randomness.Random(1)
     archive = Archive(memoryview(data))
     blobs = {each: bytes(archive.blob(each)) for each in archive._places}
-    (image,) = (each for each in blobs if b"stop_requested\0" in blobs[each])
+    (image,) = (each for each in blobs if b"queue_kernel\0" in blobs[each])
     code_end = 8 + struct.unpack_from("<Q", blobs[image])[0]
     code, fixups = blobs[image][:code_end], blobs[image][code_end:]
     index = data[len(data) - struct.unpack_from("<Q", data, 24)[0] :]

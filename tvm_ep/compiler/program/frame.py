@@ -3,6 +3,7 @@
 All such numbers live in the run's table. `plan` computes them, and both runners read them.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,16 +13,15 @@ from tvm_ep.compiler.ir.sizes import Size, Symbol, maximum, minimum
 from tvm_ep.compiler.passes.memory import Lifetime, plan_memory
 from tvm_ep.compiler.program.kernel_functions import Instance, instantiate
 from tvm_ep.compiler.program.objects import ObjectFiles
-from tvm_ep.compiler.tir.sharing import MOST_TASKS
 from tvm_ep.errors import CompileError
-from tvm_ep.runtime.program.program import Candidates, KernelCall, Slot
+from tvm_ep.runtime.program.program import MOST_TASKS, CallField, Candidates, KernelCall, Slot
 from tvm_ep.runtime.program.recipe import Recipe
 
 TASKS = Symbol("tasks")
 """`Slot.TASKS`, as a size."""
 
 _TABLE, _ARENA, _FIRST_INPUT = range(3)  # among the parameters of `main`
-_TASK_SIZE = 18  # 2**18 multiply-adds; less is over before another thread has woken up
+_TASK_SIZE = 16  # 2**16 multiply-adds; less is over before its data has reached another core
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,11 @@ class Argument:
 @dataclass(frozen=True)
 class Launch:
     kernel: int
+    call_slot: int  # where its `CallField`s begin
     tasks_slot: int
+    work_slot: int
     profile_slot: int
+    is_awaited: bool  # whether the runner needs its result, as a condition, before it goes on
     arguments: tuple[Argument, ...]
     # Each condition is the address of a truth value or, with no parameter, a number that is not 0.
     branch: tuple[tuple[Argument, bool], ...]
@@ -73,15 +76,17 @@ class Frame:
         dims = [size for output in graph.outputs for size in output.shape]
         self.table: list[Size] = [0] * Slot.OUTPUT_DIMS + dims
         self._slots: dict[Size, int] = {}
-        self.launches = [
-            self._launch(each, library.kernels[each.instance.symbol]) for each in steps
+        awaited = _writers_of_conditions(graph)
+        launches = [
+            self._launch(each, library.kernels[each.instance.symbol], each.step in awaited)
+            for each in steps
         ]
+        # The calls come last. Each has a place of its own, since it may wait in a queue.
+        self.table_size, self.launches = len(self.table), []
+        for launch in launches:
+            self.launches.append(dataclasses.replace(launch, call_slot=self.table_size))
+            self.table_size += CallField.ARGUMENTS + len(launch.arguments)
         self.calls = tuple(map(self._describe, steps, self.launches))
-        # A launch gathers its kernel's arguments after everything else.
-        self.arguments_slot = len(self.table)
-        self.table_size = len(self.table) + max(
-            (len(x.arguments) for x in self.launches), default=0
-        )
 
     def _parameter(self, tensor: Tensor) -> int | None:
         return self._parameters.get(tensor.recipe if tensor.is_weight else tensor)
@@ -114,9 +119,9 @@ class Frame:
     def _condition(self, flag: Tensor) -> Argument:
         return Argument(int(Slot.FAULT)) if flag is self.graph.status else self._argument(flag)
 
-    def _launch(self, each: _Prepared, kernel: int) -> Launch:
+    def _launch(self, each: _Prepared, kernel: int, is_awaited: bool) -> Launch:
         scratch = Argument(self._slot(self._offsets.get(each.step, 0)), _ARENA)
-        values = (each.scratch_bytes, each.work, *each.instance.arguments.values())
+        values = (each.scratch_bytes, *each.instance.arguments.values())
         branch = tuple((self._condition(flag), side) for flag, side in each.step.branch)
         profile_slot = 0
         if self.graph.settings.profile:
@@ -124,7 +129,8 @@ class Frame:
             touched = sum(t.size * t.itemsize for t in (*each.step.reads, *each.step.writes))
             self.table += [0, each.step.computation.flops, touched]
         arguments = (scratch, *map(self._argument, values))
-        return Launch(kernel, self._slot(each.tasks), profile_slot, arguments, branch)
+        slots = self._slot(each.tasks), self._slot(each.work), profile_slot
+        return Launch(kernel, 0, *slots, is_awaited, arguments, branch)
 
     def _describe(self, each: _Prepared, launch: Launch) -> KernelCall:
         workload = each.instance.workload
@@ -136,6 +142,21 @@ class Frame:
         )
         symbol, strategy = each.instance.symbol, each.instance.kernel.schedule.strategy
         return KernelCall(symbol, each.step.nodes, key, is_tuned, slot, candidates, strategy)
+
+
+def _writers_of_conditions(graph: Graph) -> set[Step]:
+    """The steps that must have run before a runner tests what they write.
+
+    To wait for one is to wait for all before it, so a condition's last writer is enough, unless
+    that is itself in a branch.
+    """
+    flags = {flag for step in graph.steps for flag, _ in step.branch}
+    found = set()
+    for step in reversed(graph.steps):
+        if not flags.isdisjoint(step.writes):
+            found.add(step)
+            flags.difference_update(() if step.branch else step.writes)
+    return found
 
 
 def _prepare(step: Step, backend: Backend, library: ObjectFiles) -> _Prepared:

@@ -11,7 +11,7 @@ from tvm_ep.compiler.program.launch import emit_launcher
 from tvm_ep.compiler.program.objects import building_library
 from tvm_ep.compiler.program.plan import emit_plan
 from tvm_ep.compiler.settings import Settings
-from tvm_ep.runtime.program.program import VM_BUILTINS, Entry, Port, Program
+from tvm_ep.runtime.program.program import TASK_FUNCTION, VM_BUILTINS, Entry, Port, Program
 
 
 def generate(
@@ -29,13 +29,12 @@ def generate(
             main = () if on_vm else graph_executor.emit_main(frame, symbol, target)
             library.add_glue([emit_plan(frame, symbol, target), *main])
         builtins = vm.emit_builtins(target) if on_vm else [graph_executor.emit_gatherer(target)]
-        library.add_glue(
-            [*emit_launcher(list(library.kernels), target, settings.profile), *builtins]
-        )
+        library.add_glue([*emit_launcher(list(library.kernels), target), *builtins])
         bytecode = vm.compile_bytecode(frames) if on_vm else b""
         image, offsets = library.link(progress)
     entries = tuple(_entry(symbol, frame) for symbol, frame in frames.items())
-    exports = tuple(item for item in offsets.items() if item[0].startswith((*frames, *VM_BUILTINS)))
+    public = (*frames, TASK_FUNCTION, *VM_BUILTINS)
+    exports = tuple(item for item in offsets.items() if item[0].startswith(public))
     features = tuple(sorted(target.features))
     return Program(image, exports, bytecode, target.architecture, features, entries)
 

@@ -9,7 +9,8 @@ from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.expr import Expr, Pointer, as_index, below, lift
 from tvm_ep.compiler.program.entry_functions import EntryWriter
 from tvm_ep.compiler.program.frame import Argument, Frame, Launch
-from tvm_ep.compiler.program.launch import launch
+from tvm_ep.compiler.program.launch import launch, numbers_of
+from tvm_ep.runtime.program.program import CallField
 
 _STEPS_IN_A_FUNCTION = 50  # LLVM's time grows faster than a function's length
 _GATHER = "tvm_ep_gather"
@@ -29,7 +30,7 @@ def emit_main(frame: Frame, symbol: str, target: Target) -> Iterator[Any]:
                     truth = _truth_of(part, table, flag)
                     conditions.enter_context(part.when(truth if side else ~truth))
                 for step in steps:
-                    _emit_step(part, table, step, table + frame.arguments_slot)
+                    _emit_step(part, table, step)
         yield part.finish(name := f"{symbol}_from_{first}")
         main.call_symbol(name, *main.arguments)
     yield main.finish(f"{symbol}_main")
@@ -60,10 +61,10 @@ def _truth_of(code: EntryWriter, table: Pointer, flag: Argument) -> Expr:
     return Pointer(code.integer(lift(address)), "bool")[0]
 
 
-def _emit_step(code: EntryWriter, table: Pointer, step: Launch, gathered: Pointer) -> None:
+def _emit_step(code: EntryWriter, table: Pointer, step: Launch) -> None:
+    gathered = table + step.call_slot + CallField.ARGUMENTS
     words = [*map(_word, step.arguments), *[0] * _ARGUMENTS_IN_A_CALL]
     for first in range(0, len(step.arguments), _ARGUMENTS_IN_A_CALL):
         some = words[first : first + _ARGUMENTS_IN_A_CALL]
         code.call_symbol(_GATHER, code.tensors, (gathered + first).address, *some)
-    tasks = code.integer(table[step.tasks_slot])
-    launch(code, step.kernel, gathered, tasks, table + step.profile_slot)
+    launch(code, table, numbers_of(step))

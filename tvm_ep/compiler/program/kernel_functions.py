@@ -1,4 +1,4 @@
-"""A kernel as a C function, `int kernel(const int64_t *arguments, task, tasks, counters)`.
+"""A kernel as a C function, `int kernel(int64_t *call, task, counters, round)`.
 
 Its tensors, where it starts in each, and its unknown sizes become arguments. So kernels that differ
 in nothing else are one function.
@@ -31,10 +31,10 @@ from tvm_ep.compiler.ir.sizes import (
 )
 from tvm_ep.compiler.ir.term import Term, find, parts, replace_terms, rewrite
 from tvm_ep.compiler.tir.code import CodeWriter, Routine, symbol_for
+from tvm_ep.runtime.program.program import CallField
 
 T = TypeVar("T")
 
-_COMMON_ARGUMENTS = 3  # come first: the scratch's address, its bytes for each task, and the work
 _MOST_SIZES_IN_A_SUM = 8  # a longer one, such as the width of many joined inputs, is one argument
 
 
@@ -156,14 +156,14 @@ def _spell(kernel: object) -> str:
 
 def emit_kernel(instance: Instance, target: Target) -> TirFunction:
     code = CodeWriter(4, target)
-    address, code.task, code.tasks, code.counters = code.arguments
-    arguments = Pointer(address, "int64")
-    code.work = code.integer(arguments[2])
-    for number, symbol in enumerate(instance.arguments, _COMMON_ARGUMENTS):
+    address, code.task, code.counters, code.round = code.arguments
+    call = code.call_fields = Pointer(address, "int64")
+    code.tasks, code.pieces = (code.integer(call[at]) for at in (CallField.TASKS, CallField.PIECES))
+    arguments = call + CallField.ARGUMENTS
+    code.first_scratch, code.scratch_stride = (code.integer(arguments[at]) for at in (0, 1))
+    for number, symbol in enumerate(instance.arguments, 2):
         code.bind(symbol, arguments[number])
-    code.scratch_address = code.index(
-        code.integer(arguments[0]) + code.task * code.integer(arguments[1])
-    )
+    code.scratch_address = code.index(code.first_scratch + code.task * code.scratch_stride)
     instance.kernel.emit(code)
     return TirFunction(
         instance.symbol, code.finish(instance.symbol), code.routines, code.scratch_bytes

@@ -1,69 +1,50 @@
-"""The one function through which both runners start a kernel, on one thread or on the pool."""
+"""The function by which both runners start a kernel, and the one by which a task finds it."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from tvm_ep.compiler.cpu.target import Target
-from tvm_ep.compiler.ir.expr import Pointer, below, lift
+from tvm_ep.compiler.ir.expr import Pointer, below, lift, where
 from tvm_ep.compiler.ir.sizes import Size
-from tvm_ep.compiler.tir import operations
+from tvm_ep.compiler.program.frame import Launch
 from tvm_ep.compiler.tir.code import CodeWriter
-from tvm_ep.compiler.tir.sharing import COUNTER_BYTES, MOST_TASKS
+from tvm_ep.runtime.program.program import TASK_FUNCTION, CallField
 
-_LAUNCH, _PARALLEL, _TASK = "tvm_ep_launch", "tvm_ep_parallel", "tvm_ep_task"
-_CLOCK_MONOTONIC = 1
-
-
-def launch(
-    code: CodeWriter, kernel: Size, arguments: Pointer, tasks: Size, timing: Pointer
-) -> None:
-    """In a program compiled for profiling, it leaves the nanoseconds at `timing`."""
-    code.call_symbol(_LAUNCH, kernel, arguments.address, tasks, timing.address)
+_LAUNCH = "tvm_ep_launch"
 
 
-def emit_launcher(kernels: Sequence[str], target: Target, profile: bool) -> list[Any]:
-    code = CodeWriter(4, target)
-    kernel, arguments, tasks, timing = code.arguments
-    with code.function.when(operations.extern("stop_requested", "int32") != 0):
-        code.function.leave()
-    started = _clock(code) if profile else 0
-    with code.when(below(tasks, 2)):
-        code.call_symbol(_TASK, kernel, arguments, 0, 1, 0)
-    with code.otherwise():
-        words = COUNTER_BYTES // 8
-        counters = code.on_stack("int64", MOST_TASKS * words)
-        with code.loop(tasks) as number:
-            code.store(counters[number * words], lift(0))
-        code.call_symbol(_PARALLEL, kernel, arguments, tasks, counters.address)
-    if profile:
-        code.store(Pointer(timing, "int64")[0], lift(_clock(code) - started))
-    return [_emit_task(kernels, target), _emit_parallel(target), code.finish(_LAUNCH)]
+def numbers_of(step: Launch) -> tuple[int, ...]:
+    """What `launch` needs to know of a step, apart from its arguments."""
+    slots = step.call_slot, step.tasks_slot, step.work_slot, step.profile_slot
+    return step.kernel, *slots, int(step.is_awaited)
 
 
-def _emit_parallel(target: Target) -> Any:
-    """It uses no register, since the tasks would share it."""
-    code = CodeWriter(4, target)
-    kernel, arguments, tasks, counters = map(code.size, code.arguments)
-    with code.function.loop(tasks, parallel=True) as task:
-        code.function.add(
-            operations.extern(_TASK, "int32", kernel, arguments, task, tasks, counters)
-        )
-    return code.finish(_PARALLEL)
+def launch(code: CodeWriter, table: Pointer, numbers: Sequence[Size]) -> None:
+    """Queues a call whose arguments have been gathered. `numbers` are those of `numbers_of`."""
+    code.call_symbol(_LAUNCH, table.address, *numbers)
 
 
-def _clock(code: CodeWriter) -> Size:
-    now = code.on_stack("int64", 2)
-    code.call_symbol("clock_gettime", _CLOCK_MONOTONIC, now.address)
-    return code.integer(now[0] * 1_000_000_000 + now[1])
+def emit_launcher(kernels: Sequence[str], target: Target) -> list[Any]:
+    code = CodeWriter(7, target)
+    address, kernel, call_slot, tasks_slot, work_slot, profile_slot, is_awaited = code.arguments
+    table = Pointer(address, "int64")
+    call = table + call_slot
+    code.store(call[CallField.KERNEL], lift(kernel))
+    code.store(call[CallField.TASKS], table[tasks_slot])
+    code.store(call[CallField.WORK], table[work_slot])
+    timing = where(below(0, profile_slot), lift((table + profile_slot).address), 0)
+    code.store(call[CallField.TIMING], timing)
+    code.call_symbol("queue_kernel", call.address, is_awaited)
+    return [_emit_task(kernels, target), code.finish(_LAUNCH)]
 
 
 def _emit_task(kernels: Sequence[str], target: Target) -> Any:
-    code = CodeWriter(5, target)
-    number, *arguments = code.arguments
+    code = CodeWriter(4, target)
+    number = code.integer(Pointer(code.arguments[0], "int64")[CallField.KERNEL])
 
     def search(first: int, end: int) -> None:
         if end - first == 1:
-            code.call_symbol(kernels[first], *arguments)
+            code.call_symbol(kernels[first], *code.arguments)
         elif end > first:
             with code.when(below(number, (first + end) // 2)):
                 search(first, (first + end) // 2)
@@ -71,4 +52,4 @@ def _emit_task(kernels: Sequence[str], target: Target) -> Any:
                 search((first + end) // 2, end)
 
     search(0, len(kernels))
-    return code.finish(_TASK)
+    return code.finish(TASK_FUNCTION)

@@ -11,7 +11,6 @@ from tvm_ep.errors import CompileError
 from tvm_ep.runtime.host import c_library
 from tvm_ep.runtime.loading import wire
 
-_LAUNCH_POINTER = "__TVMBackendParallelLaunch"  # the variable through which TVM's loops start
 _PAGE_BITS = 12
 
 # A jump to the address in the word that follows.
@@ -78,8 +77,6 @@ class _Linker:
         return len(self.code) - len(content)
 
     def _find(self, name: str) -> int:
-        if name == _LAUNCH_POINTER:
-            return self._find("parallel_launch") + len(self._stub)
         if name not in self.symbols:
             if not c_library.find_import(name.encode()):
                 raise CompileError(f"could not link: the code needs {name}, which is no import")

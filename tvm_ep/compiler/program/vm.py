@@ -17,13 +17,13 @@ from tvm_ep.compiler.ir.expr import Expr, Pointer, below, guarded, lift
 from tvm_ep.compiler.ir.sizes import Size
 from tvm_ep.compiler.program.entry_functions import EntryWriter
 from tvm_ep.compiler.program.frame import Argument, Frame, Launch
-from tvm_ep.compiler.program.launch import launch
+from tvm_ep.compiler.program.launch import launch, numbers_of
 from tvm_ep.runtime.host import memory_file
 from tvm_ep.runtime.host.lock import forks_held_off
-from tvm_ep.runtime.program.program import VM_BUILTINS
+from tvm_ep.runtime.program.program import VM_BUILTINS, CallField
 
 _CALL, _TEST = VM_BUILTINS
-_LEADING = 5  # arguments of a call, before its pairs of a parameter (or -1) and a slot
+_LEADING = 7  # arguments of a call, before its pairs of a parameter (or -1) and a slot
 _BOOL_TAG = 2
 
 
@@ -53,11 +53,11 @@ def emit_builtins(target: Target) -> list[Any]:
     """The image's side of the two calls that the bytecode makes."""
     call = _BuiltinWriter(target)
     table = call.data(0)
-    kernel, tasks_slot, profile_slot, arguments_slot = map(call.given, range(1, _LEADING))
-    gathered = table + arguments_slot
+    kernel, call_slot, *others = map(call.given, range(1, _LEADING))
+    gathered = table + call_slot + CallField.ARGUMENTS
     with call.loop((call.count - _LEADING) // 2) as number:
         call.store(gathered[number], lift(call.resolve(_LEADING + 2 * number)))
-    launch(call, kernel, gathered, call.integer(table[tasks_slot]), table + profile_slot)
+    launch(call, table, (kernel, call_slot, *others))
 
     test = _BuiltinWriter(target)
     flag, result = test.resolve(1), Pointer(test.result, "int64")
@@ -106,8 +106,7 @@ def _function(name: str, frame: Frame) -> relax.Function:
                 bind(relax.If(truth, *(sides if side else sides[::-1])))
                 continue
             for step in group:
-                slots = step.tasks_slot, step.profile_slot, frame.arguments_slot
-                arguments = operands(step.kernel, *slots, *step.arguments)
+                arguments = operands(*numbers_of(step), *step.arguments)
                 bind(relax.Call(relax.ExternFunc(_CALL), arguments))
         return relax.SeqExpr([relax.BindingBlock(bindings)], tirx.IntImm("int64", 0))
 

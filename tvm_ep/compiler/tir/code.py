@@ -41,7 +41,7 @@ from tvm_ep.compiler.tir.math import POLYNOMIALS
 from tvm_ep.compiler.tir.operations import OPERATIONS, Tir, constant
 from tvm_ep.compiler.tir.target import VectorTarget
 from tvm_ep.compiler.tir.values import Lane, Values, lane_of, width_of
-from tvm_ep.runtime.program.program import ALIGNMENT
+from tvm_ep.runtime.program.program import ALIGNMENT, COUNTER_BYTES, CallField
 
 CHAINS = 4
 """Vectors that a reduction keeps in flight, to hide the latency of an addition."""
@@ -66,9 +66,13 @@ class CodeWriter(Values):
         self.routines: dict[Routine, int] = {}  # those that it calls, with their arities
         self.task: Size = 0
         self.tasks: Size = 1
-        self.work: Size = 0  # of the whole kernel, in multiply-adds
+        self.pieces: Size = 1  # of each task's share
+        self.round: Size = 0
+        self.call_fields = Pointer(0, "int64")
         self.counters: Size | None = None  # the address of the launch's, until they are used
         self._was_certain = False
+        self.first_scratch: Size = 0  # the address of task 0's
+        self.scratch_stride: Size = 0
         self.scratch_address: Size = 0
         self.scratch_bytes: Size = 0
 
@@ -123,6 +127,14 @@ class CodeWriter(Values):
             yield
             self.assign(going, condition)
 
+    def ask_for_rounds(self, count: Size) -> None:
+        """Has all tasks run that many times, each with its `round`, and with a wait between them.
+
+        Scratch lasts from round to round. Only the first round may take pieces from the counters.
+        """
+        with self.when(below(self.task + self.round, 1)):
+            self.store(self.call_fields[CallField.ROUNDS], lift(count))
+
     def share(self, count: Size) -> tuple[Size, Size]:
         """This task's even share of a range, as its start and length."""
         start = self.index(count * self.task // self.tasks)
@@ -135,10 +147,7 @@ class CodeWriter(Values):
         if counters is None:
             yield self.share(count)
             return
-        count, pieces = (
-            self.index(sizes.maximum(count, 0)),
-            self.index(sharing.pieces_of_a_share(self.work, self.tasks)),
-        )
+        count, pieces = self.index(sizes.maximum(count, 0)), self.pieces
         shares = sizes.minimum(self.tasks, (pieces - 1) * sharing.HELPED_SHARES + 1)
         with self.loop(sizes.minimum(shares, sharing.HELPED_SHARES)) as turn:
             owner = self.index((self.task + turn) % self.tasks)
@@ -147,7 +156,7 @@ class CodeWriter(Values):
 
             def take() -> None:
                 with self.when(below(1, pieces)):
-                    counter = self.size(counters + owner * sharing.COUNTER_BYTES)
+                    counter = self.size(counters + owner * COUNTER_BYTES)
                     self.assign(piece, lift(self._name(sharing.take_next(self.function, counter))))
                 with self.otherwise():
                     self.assign(piece, piece + 1)
@@ -398,6 +407,12 @@ class CodeWriter(Values):
         pointer = Pointer(self.scratch_address + self.scratch_bytes, dtype)
         self.scratch_bytes += sizes.round_up(count * np.dtype(dtype).itemsize, ALIGNMENT)
         return pointer
+
+    def in_scratch_of(self, task: Size, own: Pointer) -> Pointer:
+        """Where another task has what this one has at a place in its scratch."""
+        return Pointer(
+            self.index(own.address + (task - self.task) * self.scratch_stride), own.dtype
+        )
 
     def on_stack(self, dtype: str, count: int) -> Pointer:
         first = tirx.BufferLoad(self.function.local(dtype, count), [constant(0)])

@@ -47,12 +47,13 @@ class Function:
         return self.block(lambda body: tirx.IfThenElse(last.condition, last.then_case, body))
 
     @contextlib.contextmanager
-    def loop(self, extent: Tir, parallel: bool = False) -> Iterator[Tir]:
+    def loop(self, extent: Tir) -> Iterator[Tir]:
         index = tirx.Var("i", "int64")
-        kind = tirx.ForKind.PARALLEL if parallel else tirx.ForKind.SERIAL
         # Through a register, so that TVM's analyser does not work on the extent.
-        extent = extent if parallel or isinstance(extent, tirx.IntImm) else self.keep(extent)
-        with self.block(lambda body: tirx.For(index, constant(0), extent, kind, body)):
+        extent = extent if isinstance(extent, tirx.IntImm) else self.keep(extent)
+        with self.block(
+            lambda body: tirx.For(index, constant(0), extent, tirx.ForKind.SERIAL, body)
+        ):
             yield index
 
     def repeat(self, condition: Tir) -> contextlib.AbstractContextManager[None]:

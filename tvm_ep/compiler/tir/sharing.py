@@ -1,25 +1,14 @@
-"""How the tasks of a launch deal out a kernel's work.
+"""How the tasks of a kernel deal out its work.
 
 Each task has an even share, cut into pieces that it takes in turn from a counter. When its own are
 gone it helps its neighbours, so a slow core holds up nobody. The pieces are the same whoever takes
 them, and so are the bits of the answer.
 """
 
-from tvm_ep.compiler.ir.sizes import Size, maximum, minimum
 from tvm_ep.compiler.tir.function import Function
 from tvm_ep.compiler.tir.operations import Tir, extern
 
-MOST_TASKS = 256
-COUNTER_BYTES = 64  # so that each has a line of the cache to itself
 HELPED_SHARES = 4  # a task's own included; more would cost more to look at than they save
-
-_WORK_OF_A_PIECE = 1 << 20  # multiply-adds, beside which taking it costs nothing
-_MOST_PIECES = 8
-
-
-def pieces_of_a_share(work: Size, tasks: Size) -> Size:
-    pieces = minimum(work // _WORK_OF_A_PIECE // tasks, _MOST_PIECES)
-    return maximum(pieces * minimum(tasks - 1, 1), 1)
 
 
 def take_next(function: Function, counter: Tir) -> Tir:

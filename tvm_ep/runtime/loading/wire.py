@@ -7,7 +7,7 @@ A list's items follow their count, and a tuple is just its items.
 import numpy as np
 import onnx
 
-from tvm_ep.runtime.program.program import VM_BUILTINS, Entry, Fault, Port, Program
+from tvm_ep.runtime.program.program import TASK_FUNCTION, VM_BUILTINS, Entry, Fault, Port, Program
 
 
 def encode(*items: object) -> bytes:
@@ -34,7 +34,7 @@ def describe(entry: Entry, program: Program) -> bytes:
     offsets, twins = dict(program.exports), dict(entry.in_place)
     return encode(
         offsets[f"{entry.symbol}_plan"],
-        *(offsets.get(name, 0) for name in (f"{entry.symbol}_main", *VM_BUILTINS)),
+        *(offsets.get(name, 0) for name in (f"{entry.symbol}_main", TASK_FUNCTION, *VM_BUILTINS)),
         entry.table_size,
         *map(len, (entry.weights, entry.inputs, entry.outputs, entry.faults)),
         *((_port(port), 0) for port in entry.inputs),

@@ -29,6 +29,15 @@ ALIGNMENT = 64
 FIRST_INPUT = 2
 """The position of the first input among an entry's arguments."""
 
+MOST_TASKS = 256
+"""Into which one kernel is split."""
+
+COUNTER_BYTES = 64
+"""From one task's counter of pieces to the next, so that each has a line of the cache to itself."""
+
+TASK_FUNCTION = "tvm_ep_task"
+"""The image's `task(call, task, counters, round)`, which runs one task of any of its kernels."""
+
 VM_BUILTINS = ("tvm_ep_call", "tvm_ep_test")
 """The functions of the image that the bytecode calls."""
 
@@ -36,13 +45,29 @@ VM_BUILTINS = ("tvm_ep_call", "tvm_ep_test")
 class Slot(IntEnum):
     """Positions in an entry's table."""
 
-    TASKS = 0  # set by the caller: the tasks that a parallel launch runs, at least 1
+    TASKS = 0  # set by the caller: the most tasks that a kernel may have, at least 1
     FAULT = 1  # 0, or 1 + an index into `Entry.faults`
     FAULT_VALUE = 2  # the offending value, for a message with "{value}" in it
     ARENA_BYTES = 3
     LAYER_SCOPE_BYTES = 4  # the part of the arena that is kernels' scratch
     BYTES_WITHOUT_REUSE = 5
     OUTPUT_DIMS = 6  # each output's dimensions in turn; the slots after them are private
+
+
+class CallField(IntEnum):
+    """Positions in a call: the part of the table that `main` fills to start one kernel.
+
+    It hands the call to the import `queue_kernel`. native/loader/launch.c does the rest.
+    """
+
+    KERNEL = 0
+    TASKS = 1  # the most that it has scratch for, until the launch sets how many pay
+    WORK = 2  # roughly, in multiply-adds
+    TIMING = 3  # where to leave its nanoseconds, or 0
+    PIECES = 4  # of each task's share; the launch sets it
+    ROUNDS = 5  # how often its tasks are run. It is 1, unless the kernel sets it in the first round
+    NEXT = 6  # the launch's own
+    ARGUMENTS = 7  # the address of the scratch, its bytes for each task, and the kernel's own
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,13 @@ EXPORT bool tvm_ep_has_feature(const char *name);
 /* The cores that this process may keep busy. `root` is "", except in tests. */
 EXPORT int tvm_ep_usable_cores(const char *root);
 
+/* The cores on which this thread may run, though a quota may not let it keep them all busy. */
+int host_allowed_cores(void);
+
+/* For a thread that waits in a loop: a hint to the CPU, and giving way to another thread. */
+void host_pause(void);
+void host_yield(void);
+
 /* A steady clock, as seconds and nanoseconds. */
 void host_read_clock(int64_t now[2]);
 

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <malloc.h>
 #include <pthread.h>
+#include <sched.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -10,6 +11,16 @@
 #include <unistd.h>
 
 #include "host/host.h"
+
+void host_pause(void) {
+#ifdef __aarch64__
+  __asm__ volatile("isb"); /* on most cores `yield` takes no time at all */
+#else
+  __builtin_ia32_pause();
+#endif
+}
+
+void host_yield(void) { sched_yield(); }
 
 void host_read_clock(int64_t now[2]) {
   struct timespec time;

@@ -52,10 +52,14 @@ static long within_group(const char *root, char *line, long cores) {
   return cores;
 }
 
-int tvm_ep_usable_cores(const char *root) {
+int host_allowed_cores(void) {
   cpu_set_t set;
-  long cores = sched_getaffinity(0, sizeof set, &set) == 0 ? CPU_COUNT(&set)
-                                                           : sysconf(_SC_NPROCESSORS_ONLN);
+  return sched_getaffinity(0, sizeof set, &set) == 0 ? CPU_COUNT(&set)
+                                                     : sysconf(_SC_NPROCESSORS_ONLN);
+}
+
+int tvm_ep_usable_cores(const char *root) {
+  long cores = host_allowed_cores();
   char text[PATH_MAX];
   snprintf(text, sizeof text, "%s/proc/self/cgroup", root);
   FILE *file = fopen(text, "re");

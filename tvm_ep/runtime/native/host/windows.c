@@ -16,6 +16,9 @@ Problem last_error(void) {
   return problem;
 }
 
+void host_pause(void) { YieldProcessor(); }
+void host_yield(void) { SwitchToThread(); }
+
 void host_read_clock(int64_t now[2]) {
   LARGE_INTEGER ticks, rate;
   QueryPerformanceCounter(&ticks);
@@ -36,12 +39,16 @@ static int within_quota(int cores) {
   return allowed < cores ? allowed : cores;
 }
 
-int tvm_ep_usable_cores(const char *root) {
+int host_allowed_cores(void) {
   int cores = GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
   DWORD_PTR ours, all;
   if (GetProcessAffinityMask(GetCurrentProcess(), &ours, &all) && ours != all)
     for (cores = 0; ours; ours >>= 1) cores += ours & 1;
-  cores = within_quota(cores);
+  return cores;
+}
+
+int tvm_ep_usable_cores(const char *root) {
+  int cores = within_quota(host_allowed_cores());
   return cores > 1 ? cores : 1;
 }
 

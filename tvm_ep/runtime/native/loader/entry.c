@@ -34,6 +34,7 @@ Entry *entry_read(Bytes description, const Image *image) {
   if (!entry) return NULL;
   entry->plan = image->code + read_number(&reader, image->size - 1);
   entry->main = image->code + read_number(&reader, image->size - 1);
+  entry->task = image->code + read_number(&reader, image->size - 1);
   entry->vm_call = image->code + read_number(&reader, image->size - 1);
   entry->vm_test = image->code + read_number(&reader, image->size - 1);
   entry->table_size = read_number(&reader, MOST_ITEMS);

@@ -49,17 +49,13 @@ static double power_of_ten(double x) { return pow(10, x); }
 static float power_of_ten_of_float(float x) { return powf(10, x); }
 static float scaled_float(float x, int exponent) { return (float)ldexp(x, exponent); }
 
-/* Generated code names the steady clock by Linux's number, and asks for no other. */
-static int read_clock(int number, int64_t now[2]) { return host_read_clock(now), 0; }
-
 #define AS(name, function) {name, (void *)function, UNIFORM}
 #define MIXED(name, function) {name, (void *)function, FLOAT_AND_INTEGERS}
 #define NAMED(function) AS(#function, function)
 #define MATH(function) NAMED(function), NAMED(function##f)
 
 static const Import IMPORTS[] = {
-    NAMED(parallel_launch), NAMED(stop_requested), AS("clock_gettime", read_clock),
-    NAMED(memcpy), NAMED(memmove), NAMED(memset),
+    NAMED(queue_kernel), NAMED(memcpy), NAMED(memmove), NAMED(memset),
     AS("__extendhfsf2", from_float16), AS("__truncsfhf2", float_to_float16),
     AS("__truncdfhf2", double_to_float16),
     MIXED("sincos", sine_and_cosine), MIXED("sincosf", sine_and_cosine_of_float),

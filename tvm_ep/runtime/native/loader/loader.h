@@ -7,7 +7,7 @@
 #include "host/host.h"
 
 /* As in runtime/program/program.py. */
-enum { ABI = 2, ALIGNMENT = 64, MOST_VARIANTS = 64 };
+enum { ABI = 2, ALIGNMENT = 64, MOST_VARIANTS = 64, MOST_TASKS = 256, COUNTER_BYTES = 64 };
 enum { TASKS = 0, FAULT = 1, FAULT_VALUE = 2, ARENA_BYTES = 3, OUTPUT_DIMS = 6 };
 enum { TABLE = 0, ARENA = 1, FIRST_INPUT = 2 };
 
@@ -73,7 +73,7 @@ typedef struct {
 
 /* As `Entry` in runtime/program/program.py. Its texts point into its description. */
 typedef struct {
-  const void *plan, *main, *vm_call, *vm_test; /* functions in its image */
+  const void *plan, *main, *task, *vm_call, *vm_test; /* functions in its image */
   size_t table_size, input_count, output_count, weight_count, fault_count;
   Port *ports; /* the inputs, then the outputs */
   Fault *faults;
@@ -84,15 +84,38 @@ typedef struct {
 Entry *entry_read(Bytes description, const Image *image);
 void entry_free(Entry *entry);
 
-/* ---- calls.c ---- */
+/* ---- launch.c ---- */
 
-/* What generated code needs of whoever runs it. */
+/* What generated code needs of whoever runs it. Any thread may call the functions. */
 typedef struct {
-  void *pool;
-  /* Runs that many tasks, side by side or in turn, and returns when all have ended. */
-  bool (*run_tasks)(void *pool, void (*task)(void *, size_t), size_t count, void *argument);
-  bool (*should_stop)(void);
+  void *run;
+  /* Runs that many workers, side by side or in turn, and returns when all have ended. */
+  bool (*run_workers)(void *run, void (*worker)(void *, size_t), size_t count, void *argument);
+  bool (*should_stop)(void *run);
+  int cores; /* more workers than this could only get in each other's way */
 } Services;
+
+/* One use of a kernel, as `CallField` in runtime/program/program.py. Its arguments follow it. */
+typedef struct Call {
+  int64_t kernel, tasks, work, *timing, pieces, rounds;
+  struct Call *next;
+} Call;
+
+typedef enum { FINISHED, STOPPED, NOT_LAUNCHED } Outcome;
+
+/* The calls of a run that have yet to be made, in order. */
+typedef struct {
+  const Entry *entry;
+  const Services *services;
+  Outcome outcome;
+  Call *first, *last;
+} Queue;
+
+void queue_add(Queue *queue, Call *call);
+/* Returns when all its calls have ended, and leaves it empty. */
+void queue_run(Queue *queue);
+
+/* ---- calls.c ---- */
 
 /* An entry's main function in TVM's virtual machine, and tvm-ffi's TVMFFIFunctionCall. */
 struct FfiValue;
@@ -102,12 +125,11 @@ typedef struct {
 } Vm;
 
 void entry_plan(const Entry *entry, Argument *arguments);
-/* Runs the kernels. Returns false if one could not be launched. `vm` may be NULL. */
-bool entry_run(const Entry *entry, const Vm *vm, Argument *arguments, const Services *services);
+/* Runs the kernels. `vm` may be NULL. */
+Outcome entry_run(const Entry *entry, const Vm *vm, Argument *arguments, const Services *services);
 
-/* The two imports that lead to the `Services`. */
-int parallel_launch(const void *body, void *closure, int requested_tasks);
-int stop_requested(void);
+/* The import by which `main` starts a kernel. Unless it is awaited, it may run after this returns. */
+int queue_kernel(Call *call, int64_t is_awaited);
 
 /* ---- archive.c ---- */
 

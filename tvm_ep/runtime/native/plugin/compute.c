@@ -14,6 +14,7 @@ typedef struct {
   Variant *variant;
   Runner *runner;
   OrtKernelContext *context;
+  uint32_t options_number; /* see controls.c */
 } Run;
 
 static size_t aligned(size_t bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
@@ -133,18 +134,21 @@ static bool must_stage(Run *run, size_t output) {
   return overlaps > is_in_place;
 }
 
-static bool run_on_pool(void *context, void (*task)(void *, size_t), size_t count, void *argument) {
-  return succeeded(KernelContext_ParallelFor(context, task, count, 0, argument));
+static bool run_on_pool(void *run, void (*worker)(void *, size_t), size_t count, void *argument) {
+  return succeeded(KernelContext_ParallelFor(((Run *)run)->context, worker, count, 0, argument));
 }
 
+static bool should_stop(void *run) { return controls_should_stop(((Run *)run)->options_number); }
+
 static OrtStatus *call_main(Run *run) {
-  Services services = {run->context, run_on_pool, controls_should_stop};
-  controls_enter(run->node->provider, run->context);
-  bool failed =
-      !entry_run(run->variant->entry, &run->runner->vm, run->runner->arguments, &services);
-  if (controls_leave())
+  Provider *provider = run->node->provider;
+  Services services = {run, run_on_pool, should_stop, provider->cores};
+  run->options_number = controls_enter(provider, run->context);
+  Outcome outcome =
+      entry_run(run->variant->entry, &run->runner->vm, run->runner->arguments, &services);
+  if (outcome == STOPPED)
     return failure(ORT_FAIL, "Exiting due to terminate flag being set to true.");
-  return failed ? failure(ORT_FAIL, "a kernel could not be launched") : NULL;
+  return outcome == FINISHED ? NULL : failure(ORT_FAIL, "a kernel could not be launched");
 }
 
 /* An output that kernels may not write in ORT's memory is staged behind the planned arena. */

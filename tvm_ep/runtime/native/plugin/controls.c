@@ -18,8 +18,7 @@ static _Atomic(uint32_t) terminated[4096];
 
 static THREAD_LOCAL struct {
   Provider *provider; /* of the run that started on this thread */
-  uint32_t started, watched;
-  bool has_stopped;
+  uint32_t started;
 } current;
 
 EXPORT void tvm_ep_set_terminated(uint32_t number, bool is_set) {
@@ -62,19 +61,14 @@ static int arena_policy(OrtKernelContext *context) {
   return kind == ORT_ARENA_ALLOCATOR ? KEEP : GIVE_BACK;
 }
 
-void controls_enter(Provider *provider, OrtKernelContext *context) {
+uint32_t controls_enter(Provider *provider, OrtKernelContext *context) {
   if (provider->arena_policy == UNKNOWN) provider->arena_policy = arena_policy(context);
   /* Parallel execution runs nodes on other threads. There we know the run only if it is alone. */
   uint64_t active = provider->active_runs;
   uint32_t only = active >> NUMBER_BITS == 1 ? active - ONE_RUN : 0;
-  current.watched = current.provider == provider ? current.started : only;
-  current.has_stopped = false;
+  return current.provider == provider ? current.started : only;
 }
 
-bool controls_should_stop(void) {
-  uint32_t number = current.watched;
-  if (number && terminated[number % COUNT(terminated)] == number) current.has_stopped = true;
-  return current.has_stopped;
+bool controls_should_stop(uint32_t number) {
+  return number && terminated[number % COUNT(terminated)] == number;
 }
-
-bool controls_leave(void) { return current.has_stopped; }

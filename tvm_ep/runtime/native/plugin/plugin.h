@@ -81,10 +81,9 @@ OrtStatus *call_python(Provider *provider, enum Method method, const int64_t *ar
 
 void controls_start_run(Provider *provider, const OrtRunOptions *options);
 void controls_end_run(Provider *provider, const OrtRunOptions *options);
-/* Between these two, `controls_should_stop` follows the current run. The second says if it did. */
-void controls_enter(Provider *provider, OrtKernelContext *context);
-bool controls_leave(void);
-bool controls_should_stop(void);
+/* Returns the number of the current run's options, by which any thread can ask whether to stop. */
+uint32_t controls_enter(Provider *provider, OrtKernelContext *context);
+bool controls_should_stop(uint32_t number);
 
 /* ---- variants.c ---- */
 
@@ -193,7 +192,7 @@ struct Provider {
   void *logger;
   OrtStatus *failure; /* an error that ORT would have swallowed, kept for Compile */
   char *compatibility;
-  int tasks;
+  int tasks, cores;
   bool zero_copy, is_trusting, has_trimmed, has_warned;
   Node *nodes;
   Held *payloads;

@@ -132,6 +132,9 @@ EXPORT void tvm_ep_configure(Provider *provider, int threads, bool zero_copy, bo
   const char *entry = GetKeyValue(provider->config, "session.intra_op_num_threads");
   if (threads <= 0 && entry) threads = atoi(entry);
   provider->tasks = threads > 0 ? threads : tvm_ep_usable_cores("");
+  /* The pool's threads run where this one may, unless they are given cores of their own. */
+  bool is_pinned = GetKeyValue(provider->config, "session.intra_op_thread_affinities");
+  provider->cores = is_pinned || host_allowed_cores() < 1 ? provider->tasks : host_allowed_cores();
   provider->zero_copy = zero_copy;
   provider->is_trusting = is_trusting;
 }
