@@ -61,11 +61,11 @@ def test_a_context_that_was_kept_under_another_name_keeps_its_file(tmp_path, kee
 
 
 def test_the_nodes_that_cannot_be_stored_are_named(tmp_path, caplog):
-    model = parse("""g (float[n, 8] x) => (float[n, 8] y) <int64 trips = {3}> {
+    model = parse("""g (float[n, 8] x) => (float[?, 8] y) <int64 trips = {3}> {
         a = Neg(x)
-        y = Loop(trips, , a) <body = b (int64 i, bool c, float[n, 8] s) => (bool d, float[n, 8] t) {
+        y = Loop(trips, , a) <body = b (int64 i, bool c, float[?, 8] s) => (bool d, float[?, 8] t) {
             d = Identity(c)
-            [step] t = Add(s, x)
+            [step] t = Concat<axis=0>(s, x)
         }>
     }""")
     compile_models(save(tmp_path, a=model), tmp_path)

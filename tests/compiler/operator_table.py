@@ -4,6 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+import onnx
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from tests.support import parse
@@ -73,12 +74,17 @@ def _reason(node):
     return reason
 
 
+def _is_standard(name):
+    """ORT also has experimental operators in ONNX's domain."""
+    return onnx.defs.has(name)
+
+
 def _missing():
     schemas = get_all_operator_schema()
     names = {
         each.name for each in schemas if not each.domain and each.since_version <= LISTED_OPSET
     }
-    return ", ".join(sorted(names - OPERATORS.keys()))
+    return ", ".join(sorted(filter(_is_standard, names - OPERATORS.keys())))
 
 
 def newest_opset():

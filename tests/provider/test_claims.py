@@ -97,11 +97,11 @@ def test_an_if_that_stays_with_ort_has_its_branches_claimed():
 
 
 def test_a_loop_body_is_claimed_with_outer_values_and_weights():
-    text = """g (float[n, 8] x) => (float[n, 8] y) <int64 trips = {3}> {
-        y = Loop(trips, , x) <body = b (int64 i, bool c, float[n, 8] s) => (bool d, float[n, 8] t) {
+    text = """g (float[n, 8] x) => (float[?, 8] y) <int64 trips = {3}> {
+        y = Loop(trips, , x) <body = b (int64 i, bool c, float[?, 8] s) => (bool d, float[?, 8] t) {
             d = Identity(c)
             m = Mul(s, w)
-            t = Add(m, x)
+            t = Concat<axis=0>(m, x)
         }>
     }"""
     check(parse(text, w=matrix()[0]), rows(), rows(5), on_cpu=["Loop"])

@@ -128,11 +128,12 @@ def test_an_if_is_stored_whole(tmp_path):
 
 
 def test_the_body_of_a_loop_is_compiled_on_load(tmp_path):
-    model = parse("""g (float[n, 8] x) => (float[n, 8] y) <int64 trips = {3}> {
+    model = parse("""g (float[n, 8] x) => (float[?, 8] y) <int64 trips = {3}> {
         a = Neg(x)
-        y = Loop(trips, , a) <body = b (int64 i, bool c, float[n, 8] s) => (bool d, float[n, 8] t) {
+        y = Loop(trips, , a) <body = b (int64 i, bool c, float[?, 8] s) => (bool d, float[?, 8] t) {
             d = Identity(c)
-            t = Add(s, x)
+            m = Tanh(s)
+            t = Concat<axis=0>(m, x)
         }>
     }""")
     load(export(model, tmp_path / "m.onnx"), model, on_cpu=["Loop"], **TRUSTED)

@@ -211,18 +211,18 @@ def test_an_edited_type_an_override_and_a_misspelt_flag_are_refused(open_alone, 
 
 
 def test_a_slim_install_runs_a_context_with_a_loop_and_says_what_else_needs(tmp_path):
-    model = parse("""g (float[n, 8] x) => (float[n, 8] y) <int64 trips = {3}> {
+    model = parse("""g (float[n, 8] x) => (float[?, 8] y) <int64 trips = {3}> {
         a = Neg(x)
-        y = Loop(trips, , a) <body = b (int64 i, bool c, float[n, 8] s) => (bool d, float[n, 8] t) {
+        y = Loop(trips, , a) <body = b (int64 i, bool c, float[?, 8] s) => (bool d, float[?, 8] t) {
             d = Identity(c)
-            t = Add(s, x)
+            t = Concat<axis=0>(s, x)
         }>
     }""")
     script = """
         import sys
         sys.modules["tvm"] = sys.modules["tvm_ffi"] = None  # as if they were not installed
         from tests.provider.exporting import TRUSTED, load, tvm_ep
-        load(sys.argv[1], sys.argv[2], on_cpu=["Loop", "Identity", "Add"], **TRUSTED)
+        load(sys.argv[1], sys.argv[2], on_cpu=["Loop", "Identity", "Concat"], **TRUSTED)
         try:
             tvm_ep.InferenceSession(sys.argv[2])
         except Exception as error:

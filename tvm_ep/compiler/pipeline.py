@@ -1,7 +1,7 @@
 """The whole compiler: lower each partition, run the passes, generate code."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import onnx
 
@@ -9,7 +9,8 @@ from tvm_ep.compiler.backend import Backend
 from tvm_ep.compiler.cpu.backend import CpuBackend
 from tvm_ep.compiler.dump import dump
 from tvm_ep.compiler.frontend.lowering import lower_partition
-from tvm_ep.compiler.ir.graph import Graph
+from tvm_ep.compiler.ir.graph import WHILE, Graph, Step
+from tvm_ep.compiler.ir.repeat import Repeat
 from tvm_ep.compiler.passes.epilogues import fuse_epilogues
 from tvm_ep.compiler.passes.fusions import fuse
 from tvm_ep.compiler.passes.in_place import scatter_into_outputs, update_in_place
@@ -85,3 +86,16 @@ def optimise(graph: Graph, name: str = "graph") -> None:
                 "the option exclude_ops leaves nodes to ORT"
             ) from error
         dump(f"{name}.{number}.{run.__name__}.txt", graph)
+    graph.steps = list(_with_loops_opened(graph, name))
+
+
+def _with_loops_opened(graph: Graph, name: str) -> Iterator[Step]:
+    """The graph's steps, with the optimised steps of each loop's iteration in the loop's place."""
+    for number, step in enumerate(graph.steps):
+        if not isinstance(step.computation, Repeat):
+            yield step
+            continue
+        branch = (*step.branch, (step.computation.result, WHILE))
+        for part, inner in enumerate(step.computation.iteration.graphs):
+            optimise(inner, f"{name}.loop{number}.{part}")
+            yield from (replace(each, branch=(*branch, *each.branch)) for each in inner.steps)

@@ -179,12 +179,12 @@ class Provider:
 
     def _may_claim_whole(self, subgraph: Handle, parent: Handle) -> bool:
         """Whether to leave a subgraph be, so that we can claim its parent when that is offered."""
-        if api.text("Node_GetOperatorType", parent) != "If":
+        if api.text("Node_GetOperatorType", parent) not in ("If", "Loop", "Scan"):
             return False
         if self._subgraph_obstacle and not self._writer:
             return False
         if self._greedy:
-            return True  # an If that stayed with ORT would be an error anyway
+            return True  # a parent that stayed with ORT would be an error anyway
         if graph.why_too_large([parent]):
             return False
         alone = graph.read_parent(subgraph, parent, self._config.is_overridden)

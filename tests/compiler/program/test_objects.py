@@ -24,7 +24,7 @@ def test_no_kernel_allocates_or_calls_a_slow_library_function(executor, monkeypa
     monkeypatch.setattr(c_library, "find_import", lambda name: asked.append(name.decode()) or 1)
     compile_program([PartitionSource(every_kernel()[0])], Settings(executor=executor))
     assert "queue_kernel" in asked
-    assert set(asked) <= {"queue_kernel", "memcpy", "memmove", "memset"}
+    assert set(asked) <= {"queue_kernel", "has_run_ended", "memcpy", "memmove", "memset"}
 
 
 def test_every_kernel_compiles_and_links_for_aarch64_with_no_toolchain(monkeypatch):

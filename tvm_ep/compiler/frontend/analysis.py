@@ -45,7 +45,7 @@ class Analysis:
         self._writer = signature.Writer()
         self._reader = signature.Reader(named=self._writer.sizes)
         self._graph = Graph(Assumptions(has_example=False))
-        self._lowering = Lowering(model, self._graph, exclude)
+        self._lowering = Lowering(model, exclude)
         self._scope: Scope = {}
         with self._graph.building():
             for info in true_inputs(body):

@@ -2,19 +2,23 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Collection, Iterator, Mapping, MutableMapping
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx
 
 from tvm_ep.compiler.frontend import signature
+from tvm_ep.compiler.frontend.nesting import captured
 from tvm_ep.compiler.frontend.ops import control
 from tvm_ep.compiler.frontend.ops.keywords import checked_keywords
 from tvm_ep.compiler.frontend.ops.registry import operator_for
 from tvm_ep.compiler.frontend.packed_weights import from_packed
+from tvm_ep.compiler.frontend.ragged import dissolve_ragged
 from tvm_ep.compiler.ir.assumptions import Assumptions, MismatchError, UnsupportedError
-from tvm_ep.compiler.ir.graph import Derivation, Graph, Tensor, weight
+from tvm_ep.compiler.ir.expr import Expr
+from tvm_ep.compiler.ir.graph import Derivation, Graph, Tensor, current, weight
 from tvm_ep.compiler.ir.sizes import Size, Sym, Symbol
 from tvm_ep.compiler.ir.tensors import constant, copy, from_sizes
 from tvm_ep.compiler.ir.term import walk
@@ -41,12 +45,19 @@ def symbols_in(tensor: Tensor) -> set[Symbol]:
 
 
 class Lowering:
-    def __init__(self, model: onnx.ModelProto, graph: Graph, exclude: Collection[str] = ()) -> None:
-        self.graph, self.exclude = graph, exclude
+    def __init__(self, model: onnx.ModelProto, exclude: Collection[str] = ()) -> None:
+        self.exclude = exclude
         standard = (each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
         self.opset = next(standard, onnx.defs.onnx_opset_version())
         # The symbols that stand for values computed in the graph, and the tensors that hold them.
         self.origins: dict[Symbol, str] = {}
+        # In a loop's body, the element that each new one of those symbols stands for.
+        self._elements: dict[Symbol, Expr] | None = None
+
+    @property
+    def graph(self) -> Graph:
+        """A loop's body has a graph of its own."""
+        return current()
 
     def add_constants(self, body: onnx.GraphProto, scope: Scope) -> None:
         for initializer in body.initializer:
@@ -87,6 +98,11 @@ class Lowering:
             symbols = [Symbol(f"value{i}", signed=True) for i in range(math.prod(shape))]
             self.origins |= dict.fromkeys(symbols, name)
             tensor.content = np.array(symbols, object).reshape(shape)
+            if self._elements is not None:
+                self._elements |= zip(
+                    symbols, map(tensor.__getitem__, np.ndindex(shape)), strict=True
+                )
+                self.graph.sizes.varying.update(symbols)
         elif tensor.content is not None and not tensor.recipe and not symbols_in(tensor):
             return from_sizes(tensor.content, tensor.dtype)
         return tensor
@@ -94,7 +110,9 @@ class Lowering:
     def _attribute(self, attribute: onnx.AttributeProto, node: onnx.NodeProto, scope: Scope) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.GraphProto):
-            return control.Body(lambda: self._lower_body(value, node, scope), self.is_planned)
+            return control.Body(
+                value, partial(self._lower_body, value, node, scope), self.is_planned
+            )
         if isinstance(value, onnx.TensorProto):
             signature.dtype_of(value.data_type)
             return onnx.numpy_helper.to_array(value)
@@ -107,21 +125,52 @@ class Lowering:
         return not any(term in self.origins for term in walk(size))
 
     def _lower_body(
-        self, body: onnx.GraphProto, parent: onnx.NodeProto, outer: Scope
+        self,
+        body: onnx.GraphProto,
+        parent: onnx.NodeProto,
+        outer: Scope,
+        arguments: Sequence[Tensor] = (),
+        adopt: control.Adopt | None = None,
     ) -> list[Tensor]:
-        scope: Scope = ChainMap({}, outer)
-        known = set(self.origins)
         try:
-            self.add_constants(body, scope)
-            for node in body.node:
-                try:
-                    self.lower(node, scope)
-                except UnsupportedError as reason:
-                    raise UnsupportedError(f"{node.op_type} in a branch: {reason}") from None
+            if adopt:
+                return self._lower_iteration(body, outer, arguments, adopt)
+            known = set(self.origins)
+            results = self._lower_nodes(body, ChainMap({}, outer), "a branch")
+            is_planned = self.graph.sizes.consulted.isdisjoint(self.origins.keys() - known)
+            if not is_planned and self._elements is None:  # the loop around it would see to that
+                raise UnsupportedError("a shape in a branch depends on values computed there")
+            return results
         finally:
             self._enter(parent)
-        if not self.graph.sizes.consulted.isdisjoint(self.origins.keys() - known):
-            raise UnsupportedError("a shape in a branch depends on values computed there")
+
+    def _lower_iteration(
+        self, body: onnx.GraphProto, outer: Scope, arguments: Sequence[Tensor], adopt: control.Adopt
+    ) -> list[Tensor]:
+        graph, around = self.graph, self._elements
+        elements: dict[Symbol, Expr] = {}
+        first_step, self._elements = len(graph.steps), elements
+        try:
+            given = {name: adopt(find(outer, name)) for name in captured(body)}
+            given |= zip((info.name for info in body.input), arguments, strict=True)
+            scope: Scope = {name: self._settle(x, name) for name, x in given.items()}
+            results = self._lower_nodes(body, scope, "its body")
+            dissolve_ragged(first_step, elements, results)
+        finally:
+            self._elements = around
+            graph.sizes.consulted.difference_update(elements)
+        for result in results:
+            if not symbols_in(result).isdisjoint(elements):
+                result.content = None
+        return results
+
+    def _lower_nodes(self, body: onnx.GraphProto, scope: Scope, where: str) -> list[Tensor]:
+        self.add_constants(body, scope)
+        for node in body.node:
+            try:
+                self.lower(node, scope)
+            except UnsupportedError as reason:
+                raise UnsupportedError(f"{node.op_type} in {where}: {reason}") from None
         return [find(scope, output.name) for output in body.output]
 
 
@@ -186,7 +235,7 @@ def lower_partition(
 
 
 def _lower_whole(model: onnx.ModelProto, graph: Graph, reader: signature.Reader) -> None:
-    lowering = Lowering(model, graph)
+    lowering = Lowering(model)
     graph.inputs = [reader.read(info, graph.sizes) for info in true_inputs(model.graph)]
     scope: Scope = {tensor.name: tensor for tensor in graph.inputs}
     lowering.add_constants(model.graph, scope)

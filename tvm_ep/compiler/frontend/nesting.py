@@ -21,8 +21,13 @@ def operands(node: NodeProto) -> Iterator[str]:
     """The names that a node reads from the graph it is in, through its subgraphs too."""
     yield from filter(None, node.input)
     for graph in subgraphs(node):
-        local = {value.name for value in (*graph.input, *graph.initializer)}
-        local.update(name for inner in graph.node for name in inner.output)
-        read = [name for inner in graph.node for name in operands(inner)]
-        read += (value.name for value in graph.output)
-        yield from (name for name in read if name not in local)
+        yield from captured(graph)
+
+
+def captured(graph: GraphProto) -> list[str]:
+    """The names that a subgraph reads from the graphs around it."""
+    local = {value.name for value in (*graph.input, *graph.initializer)}
+    local.update(name for inner in graph.node for name in inner.output)
+    read = [name for inner in graph.node for name in operands(inner)]
+    read += (value.name for value in graph.output)
+    return [name for name in dict.fromkeys(read) if name not in local]

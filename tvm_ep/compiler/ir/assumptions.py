@@ -52,6 +52,7 @@ class Assumptions:
         # 1 if the node runs and 0 if not, as a size; None in a branch that depends on data.
         self.is_reached: Size | None = 1
         self.consulted: set[Symbol] = set()  # the symbols in tensors that were read as sizes
+        self.varying: set[Symbol] = set()  # those that each iteration of a loop computes anew
 
     def _value(self, size: Size) -> int:
         return typical(replace_terms(size, self.example if self.has_example else self.solved))
@@ -65,6 +66,16 @@ class Assumptions:
                 size = size * self.is_reached
             message = complaint and f"{self.node}: {complaint}"
             self.guards.setdefault((size, exact), Guard(size, exact, message))
+
+    def varies(self, size: Size) -> bool:
+        """Whether a size changes from one iteration of a loop to the next."""
+        return not self.varying.isdisjoint(walk(size))
+
+    def is_assumed_equal(self, a: Size, b: Size) -> bool:
+        """Whether a == b follows from what is already assumed. It assumes nothing more."""
+        gap = (a - b) * (self.is_reached or 1)
+        is_guarded = (gap, True) in self.guards or (-gap, True) in self.guards
+        return is_guarded or replace_terms(a - b, self.solved) == 0
 
     def at_least(self, size: Size, limit: Size) -> bool:
         """Whether size >= limit. The answer is guarded."""

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Final, Literal, TypeVar
 
 import numpy as np
 
@@ -133,10 +133,14 @@ def _tensors_in(field: object) -> list[Tensor]:
     return [tensor for part in parts(field) for tensor in _tensors_in(part)]
 
 
-Branch = tuple[tuple[Tensor, bool], ...]
+WHILE: Final = "while"
+Side = bool | Literal["while"]
+
+Branch = tuple[tuple[Tensor, Side], ...]
 """The conditions of the enclosing `If` nodes, outermost first, and the value each must have.
 
-`Graph.status` is a condition too, which is true once the run has a fault.
+`Graph.status` is a condition too, which is true once the run has a fault. After the passes, a
+loop's steps have its condition with `WHILE`: they run again and again while it holds.
 """
 
 
@@ -189,6 +193,12 @@ class Graph:
 
     def add(self, computation: Computation, schedule: Any = None) -> None:
         self.steps.append(Step(computation, self.nodes, self.branch, None, schedule, self.workload))
+
+    def nested(self, inputs: list[Tensor]) -> Graph:
+        """An empty graph for a loop's steps. It shares this one's sizes, faults and remarks."""
+        return dataclasses.replace(
+            self, steps=[], inputs=inputs, outputs=[], in_place={}, branch=(), _made={}
+        )
 
     def define(self, result: Tensor, make: Callable[[T], Tensor], argument: T) -> None:
         """Adds the steps of `make(argument)`, which write `result` in place of what it returns."""

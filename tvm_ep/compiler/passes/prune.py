@@ -1,6 +1,7 @@
 """Removes the steps whose results are empty, or that nothing needs."""
 
 from tvm_ep.compiler.ir.graph import Graph
+from tvm_ep.compiler.ir.repeat import Repeat
 
 
 def prune(graph: Graph) -> None:
@@ -10,6 +11,8 @@ def prune(graph: Graph) -> None:
         if not needed.isdisjoint(tensor for tensor in step.writes if tensor.size != 0):
             kept.append(step)
             needed.update(step.reads)
+            if isinstance(step.computation, Repeat):  # it also reads all that it changes
+                needed.update(step.writes)
     graph.steps = kept[::-1]
     given = {graph.status, *graph.inputs, *(tensor for step in kept for tensor in step.writes)}
     unwritten = [x for x in needed - given if x.size != 0 and not x.is_weight]

@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tvm_ep.compiler.backend import Backend, Knobs
-from tvm_ep.compiler.ir.graph import Graph, Step, Tensor
-from tvm_ep.compiler.ir.sizes import Size, Symbol, maximum, minimum
+from tvm_ep.compiler.ir.expr import Computed
+from tvm_ep.compiler.ir.graph import WHILE, Graph, Side, Step, Tensor
+from tvm_ep.compiler.ir.sizes import TYPICAL_SIZE, Size, Symbol, maximum, minimum
+from tvm_ep.compiler.ir.term import find, replace_terms
 from tvm_ep.compiler.passes.memory import Lifetime, plan_memory
 from tvm_ep.compiler.program.kernel_functions import Instance, instantiate
 from tvm_ep.compiler.program.objects import ObjectFiles
@@ -42,7 +44,7 @@ class Launch:
     is_awaited: bool  # whether the runner needs its result, as a condition, before it goes on
     arguments: tuple[Argument, ...]
     # Each condition is the address of a truth value or, with no parameter, a number that is not 0.
-    branch: tuple[tuple[Argument, bool], ...]
+    branch: tuple[tuple[Argument, Side], ...]
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,8 @@ class Frame:
         dims = [size for output in graph.outputs for size in output.shape]
         self.table: list[Size] = [0] * Slot.OUTPUT_DIMS + dims
         self._slots: dict[Size, int] = {}
-        awaited = _writers_of_conditions(graph)
+        # An iteration must be over before its calls are filled again.
+        awaited = _writers_of_conditions(graph) | {graph.steps[end] for _, end in _loops(graph)}
         launches = [
             self._launch(each, library.kernels[each.instance.symbol], each.step in awaited)
             for each in steps
@@ -99,9 +102,10 @@ class Frame:
             if each.scratch_bytes != 0:
                 size = maximum(each.scratch_bytes, 0) * each.tasks
                 yield Lifetime(each.step, size, number, number, is_layer_scope=True)
+        loops = _loops(self.graph)
         for tensor, span in spans.items():
             if self._parameter(tensor) is None:
-                yield Lifetime(tensor, tensor.size * tensor.itemsize, *span)
+                yield Lifetime(tensor, tensor.size * tensor.itemsize, *_through(span, loops))
 
     def _slot(self, size: Size) -> int:
         if size not in self._slots:
@@ -159,6 +163,25 @@ def _writers_of_conditions(graph: Graph) -> set[Step]:
     return found
 
 
+def _loops(graph: Graph) -> list[tuple[int, int]]:
+    """The numbers of the first and the last step of each loop."""
+    spans: dict[Tensor, tuple[int, int]] = {}
+    for number, step in enumerate(graph.steps):
+        for flag, side in step.branch:
+            if side == WHILE:
+                spans[flag] = spans.get(flag, (number,))[0], number
+    return list(spans.values())
+
+
+def _through(span: tuple[int, int], loops: list[tuple[int, int]]) -> tuple[int, int]:
+    """A tensor's life, which covers each loop that uses it and is not alone in doing so."""
+    first, last = span
+    for start, end in loops:
+        if (start <= span[0] <= end) != (start <= span[1] <= end):
+            first, last = min(first, start), max(last, end)
+    return first, last
+
+
 def _prepare(step: Step, backend: Backend, library: ObjectFiles) -> _Prepared:
     try:
         instance = instantiate(step, backend)
@@ -169,6 +192,8 @@ def _prepare(step: Step, backend: Backend, library: ObjectFiles) -> _Prepared:
             "the option exclude_ops leaves them to ORT"
         ) from error
     work = instance.kernel.schedule.work(step.computation)
+    # `plan` cannot know a length that the kernel reads from data.
+    work = replace_terms(work, dict.fromkeys(find(Computed, work), TYPICAL_SIZE))
     worthwhile = work // 2 ** (Knobs(instance.workload).get("task_size") or _TASK_SIZE)
     tasks = (
         1

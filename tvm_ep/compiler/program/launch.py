@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tvm_ep.compiler.cpu.target import Target
-from tvm_ep.compiler.ir.expr import Pointer, below, lift, where
+from tvm_ep.compiler.ir.expr import FALSE, Expr, Pointer, below, lift, where
 from tvm_ep.compiler.ir.sizes import Size
 from tvm_ep.compiler.program.frame import Launch
 from tvm_ep.compiler.tir.code import CodeWriter
-from tvm_ep.runtime.program.program import TASK_FUNCTION, CallField
+from tvm_ep.compiler.tir.operations import extern
+from tvm_ep.runtime.program.program import TASK_FUNCTION, CallField, Slot
 
 _LAUNCH = "tvm_ep_launch"
 
@@ -22,6 +23,14 @@ def numbers_of(step: Launch) -> tuple[int, ...]:
 def launch(code: CodeWriter, table: Pointer, numbers: Sequence[Size]) -> None:
     """Queues a call whose arguments have been gathered. `numbers` are those of `numbers_of`."""
     code.call_symbol(_LAUNCH, table.address, *numbers)
+
+
+def may_repeat(code: CodeWriter, table: Pointer) -> Expr:
+    """Whether a loop may go on. After a fault or a request to stop, its condition never changes."""
+    allowed = code.variable(table[Slot.FAULT].equals(0))
+    with code.function.when(extern("has_run_ended", "int32") != 0):
+        code.assign(allowed, FALSE)
+    return allowed
 
 
 def emit_launcher(kernels: Sequence[str], target: Target) -> list[Any]:

@@ -1,23 +1,24 @@
-"""The other runner: each entry as a Relax function, compiled to the Relax VM's bytecode.
+"""The other runner: each entry as a function in the Relax VM's bytecode.
 
-Calls are impure and write to their arguments. No Relax pass runs, since the memory is already
-planned, and dead-code elimination would drop a call that only writes an output.
+The bytecode is written directly. Relax itself has no loop but recursion, which would exhaust the
+stack, and its passes would drop a call that only writes an output.
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-import tvm
-from tvm import relax, tirx
+from tvm import relax
 
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.dump import dump
 from tvm_ep.compiler.ir.expr import Expr, Pointer, below, guarded, lift
+from tvm_ep.compiler.ir.graph import WHILE
 from tvm_ep.compiler.ir.sizes import Size
 from tvm_ep.compiler.program.entry_functions import EntryWriter
 from tvm_ep.compiler.program.frame import Argument, Frame, Launch
-from tvm_ep.compiler.program.launch import launch, numbers_of
+from tvm_ep.compiler.program.launch import launch, may_repeat, numbers_of
 from tvm_ep.runtime.host import memory_file
 from tvm_ep.runtime.host.lock import forks_held_off
 from tvm_ep.runtime.program.program import VM_BUILTINS, CallField
@@ -25,6 +26,7 @@ from tvm_ep.runtime.program.program import VM_BUILTINS, CallField
 _CALL, _TEST = VM_BUILTINS
 _LEADING = 7  # arguments of a call, before its pairs of a parameter (or -1) and a slot
 _BOOL_TAG = 2
+_TENSORS, _TRUTH = range(2)  # a function's registers
 
 
 class _BuiltinWriter(EntryWriter):
@@ -63,54 +65,50 @@ def emit_builtins(target: Target) -> list[Any]:
     flag, result = test.resolve(1), Pointer(test.result, "int64")
     truth = guarded(test.has_parameter(1), Pointer(flag, "bool")[0], below(0, flag))
     test.store(result[0], lift(_BOOL_TAG))
-    test.store(result[1], truth.astype("int64"))
+    wanted, is_loop = (below(0, test.given(number)) for number in (3, 4))
+    holds = truth.equals(wanted) & (~is_loop | may_repeat(test, test.data(0)))
+    test.store(result[1], holds.astype("int64"))
     return [call.finish(_CALL), test.finish(_TEST)]
 
 
 @forks_held_off()
 def compile_bytecode(frames: Mapping[str, Frame]) -> bytes:
-    functions = {f"{symbol}_main": _function(f"{symbol}_main", frames[symbol]) for symbol in frames}
-    module = tvm.IRModule(functions)
-    dump("program.relax", module)
     builder = relax.ExecBuilder()
-    tvm.get_global_func("relax.VMCodeGen")(builder, module)
+    for symbol, frame in frames.items():
+        with builder.function(f"{symbol}_main", num_inputs=1):
+            for emit in _instructions(builder, frame.launches, depth=0):
+                emit()
+            builder.emit_ret(builder.r(_TENSORS))
     executable = builder.get().mod
+    text = executable["as_text"]()
+    dump("program.relax", text)
     # No byte of it takes less than an eighth of a character to print.
-    return memory_file.saved(executable, "bytecode", lambda: 8 * len(executable["as_text"]()))
+    return memory_file.saved(executable, "bytecode", lambda: 8 * len(text))
 
 
-def _function(name: str, frame: Frame) -> relax.Function:
-    tensors = relax.Var("tensors", relax.AnyType())
+def _instructions(builder: Any, steps: Sequence[Launch], depth: int) -> list[Callable[[], None]]:
+    """What emits each instruction of steps that share their first `depth` conditions."""
 
-    def operands(*values: int | Argument) -> list[Any]:
+    def call(name: str, *values: int | Argument, result: int | None = None) -> Callable[[], None]:
         numbers = []
         for value in values:
             if isinstance(value, Argument):
                 numbers += [-1 if value.parameter is None else value.parameter, value.slot]
             else:
                 numbers.append(value)
-        return [tensors, *(tirx.IntImm("int64", number) for number in numbers)]
+        arguments = [builder.r(_TENSORS), *map(builder.imm, numbers)]
+        return partial(builder.emit_call, name, arguments, result)
 
-    def sequence(steps: Sequence[Launch], depth: int) -> relax.SeqExpr:
-        bindings: list[relax.VarBinding] = []
-
-        def bind(value: Any) -> relax.Var:
-            bindings.append(relax.VarBinding(relax.Var("result", relax.AnyType()), value))
-            return bindings[-1].var
-
-        for condition, group in itertools.groupby(steps, lambda s: s.branch[depth : depth + 1]):
-            if condition:
-                ((flag, side),) = condition
-                sides = sequence(list(group), depth + 1), sequence([], depth + 1)
-                truth = bind(relax.Call(relax.ExternFunc(_TEST), operands(flag)))
-                bind(relax.If(truth, *(sides if side else sides[::-1])))
-                continue
-            for step in group:
-                arguments = operands(*numbers_of(step), *step.arguments)
-                bind(relax.Call(relax.ExternFunc(_CALL), arguments))
-        return relax.SeqExpr([relax.BindingBlock(bindings)], tirx.IntImm("int64", 0))
-
-    function = relax.Function(
-        [tensors], sequence(frame.launches, 0), relax.AnyType(), is_pure=False
-    )
-    return function.with_attr("global_symbol", name)
+    instructions: list[Callable[[], None]] = []
+    truth = builder.r(_TRUTH)
+    for condition, group in itertools.groupby(steps, lambda step: step.branch[depth : depth + 1]):
+        if not condition:
+            instructions += (call(_CALL, *numbers_of(step), *step.arguments) for step in group)
+            continue
+        ((flag, side),) = condition
+        inner = _instructions(builder, list(group), depth + 1)
+        if side == WHILE:  # back to the test, which is two instructions before the first
+            inner.append(partial(builder.emit_goto, -len(inner) - 2))
+        test = call(_TEST, flag, int(bool(side)), int(side == WHILE), result=truth)
+        instructions += [test, partial(builder.emit_if, truth, len(inner) + 1), *inner]
+    return instructions

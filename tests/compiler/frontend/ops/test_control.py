@@ -56,35 +56,6 @@ def test_sides_of_different_ranks_leave_only_the_if_to_ort():
     check(model, *({"c": c, "x": random(3, 4)} for c in (YES, NO, YES)), on_cpu=["If"])
 
 
-@pytest.mark.parametrize("declared", ["[n, 4]", "[]"])
-def test_the_body_of_a_loop_and_what_follows_it_run_on_tvm(declared, executor):
-    model = parse(
-        f"""g (int64 trips, bool going, float[n, 4] x) => (y) {{
-            outer = Tanh(x)
-            last, all = Loop(trips, going, x) <body = b (int64 i, bool c, float{declared} h)
-                                                   => (bool again, float[] next, float[] shown) {{
-                again = Identity(c)  mixed = MatMul(h, w)  next = Add(mixed, outer)
-                shown = Sigmoid(next) }}>
-            y = Add(all, last) }}""",
-        w=random(4, 4) / 2,
-    )
-    runs = [{"trips": np.array(n), "going": YES, "x": random(n + 1, 4)} for n in (3, 1)]
-    check(model, *runs, on_cpu=["Loop"], executor=executor)
-
-
-def test_the_body_of_a_scan_and_what_follows_it_run_on_tvm(executor):
-    model = parse(
-        """g (float[4] start, float[t, 4] x) => (y) {
-            outer = Tanh(start)
-            last, all = Scan(start, x) <num_scan_inputs=1, body = b (float[] h, float[] row)
-                                                                 => (float[] next, float[] shown) {
-                mixed = Mul(h, outer)  next = Add(mixed, row)  shown = Sigmoid(next) }>
-            y = Add(all, last) }"""
-    )
-    runs = [{"start": random(4), "x": random(steps, 4)} for steps in (5, 1)]
-    check(model, *runs, on_cpu=["Scan"], executor=executor)
-
-
 def test_a_sequence_map_runs():
     model = parse(
         """g (seq(float[n]) xs) => (seq(float[n]) ys) {

@@ -1,8 +1,11 @@
 """`If`. The steps of its branches join the graph, each marked with the condition it runs under."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
+
+import onnx
 
 from tvm_ep.compiler.frontend.ops.operands import as_sizes, supported_if
 from tvm_ep.compiler.frontend.ops.registry import lowers
@@ -12,11 +15,28 @@ from tvm_ep.compiler.ir.graph import Tensor, current, sizes
 from tvm_ep.compiler.ir.sizes import Size, maximum
 from tvm_ep.compiler.ir.tensors import check, compute, copy, reshape
 
+Adopt = Callable[[Tensor], Tensor]
+"""Makes a tensor of the graph around a loop one that its iteration can read."""
+
+
+class LowerBody(Protocol):
+    def __call__(
+        self, arguments: Sequence[Tensor] = (), adopt: Adopt | None = None
+    ) -> list[Tensor]:
+        """Adds a subgraph's steps to the current graph. Only a loop's body has the two operands."""
+
 
 @dataclass(frozen=True)
 class Body:
-    lower: Callable[[], list[Tensor]]
+    """A subgraph, as an operator gets it."""
+
+    graph: onnx.GraphProto
+    lower: LowerBody
     is_planned: Callable[[Size], bool]  # whether a size is known before any kernel has run
+
+    def is_known(self, x: Tensor) -> bool:
+        """Whether all of a tensor's elements are known before any kernel has run."""
+        return x.content is not None and all(map(self.is_planned, x.content.flat))
 
 
 @lowers("If", dtypes=("bool",))

@@ -203,7 +203,11 @@ def _means_the_end(stop: Size) -> bool:
 def _position(index: Size, size: Size, low: Size, high: Size) -> Size:
     if isinstance(index, int) and abs(index) >= MOST_ELEMENTS:
         return high if index > 0 else minimum(low, high)
-    return minimum(maximum(index if sizes().at_least(index, 0) else index + size, low), high)
+    if sizes().varies(index):  # so its sign cannot be assumed
+        is_negative = minimum(maximum(-index, 0), 1)
+    else:
+        is_negative = int(not sizes().at_least(index, 0))
+    return minimum(maximum(index + is_negative * size, low), high)
 
 
 @moves("Pad")

@@ -36,6 +36,8 @@ EXPORT int tvm_ep_test(void *self, FfiValue *arguments, int32_t count, FfiValue 
   return host_call(current->entry->vm_test, 0, (intptr_t)arguments, count, (intptr_t)result);
 }
 
+int has_run_ended(void) { return current->outcome != FINISHED; }
+
 int queue_kernel(Call *call, int64_t is_awaited) {
   queue_add(current, call);
   if (is_awaited) queue_run(current);

@@ -55,7 +55,7 @@ static float scaled_float(float x, int exponent) { return (float)ldexp(x, expone
 #define MATH(function) NAMED(function), NAMED(function##f)
 
 static const Import IMPORTS[] = {
-    NAMED(queue_kernel), NAMED(memcpy), NAMED(memmove), NAMED(memset),
+    NAMED(queue_kernel), NAMED(has_run_ended), NAMED(memcpy), NAMED(memmove), NAMED(memset),
     AS("__extendhfsf2", from_float16), AS("__truncsfhf2", float_to_float16),
     AS("__truncdfhf2", double_to_float16),
     MIXED("sincos", sine_and_cosine), MIXED("sincosf", sine_and_cosine_of_float),

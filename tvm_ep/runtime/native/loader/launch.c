@@ -103,7 +103,7 @@ static void end_round(Launch *launch) {
   Call *call = launch->call;
   const Services *services = launch->queue->services;
   if (++launch->round < call->rounds && !services->should_stop(services->run)) return;
-  if (call->timing) *call->timing = nanoseconds() - launch->call_started;
+  if (call->timing) *call->timing += nanoseconds() - launch->call_started;
   if (launch->round < call->rounds) launch->queue->outcome = STOPPED;
   start_call(launch, launch->queue->outcome == STOPPED ? NULL : call->next);
 }

@@ -130,6 +130,8 @@ Outcome entry_run(const Entry *entry, const Vm *vm, Argument *arguments, const S
 
 /* The import by which `main` starts a kernel. Unless it is awaited, it may run after this returns. */
 int queue_kernel(Call *call, int64_t is_awaited);
+/* Whether the run was stopped or has failed, so that no more kernels will run. A loop asks it. */
+int has_run_ended(void);
 
 /* ---- archive.c ---- */
 
