@@ -8,14 +8,21 @@
 #include <stdlib.h>
 #include <string.h>
 
+#ifdef _WIN32 /* where ORT's paths, and so the arguments, are wide strings */
+#define main wmain
+#define atoll _wtoi64
+#endif
+
 static const OrtApi *ort;
 
 static void check(OrtStatus *status) {
   if (status) fprintf(stderr, "%s\n", ort->GetErrorMessage(status)), exit(1);
 }
 
-int main(int argc, char **argv) {
-  if (argc < 4) return fprintf(stderr, "usage: %s PLUGIN MODEL SIZE...\n", argv[0]), 2;
+int main(int argc, ORTCHAR_T **argv) {
+  int64_t shape[8], elements = 1;
+  int rank = argc - 3;
+  if (rank < 1 || rank > 8) return fputs("usage: run_context PLUGIN MODEL SIZE...\n", stderr), 2;
   if (!(ort = OrtGetApiBase()->GetApi(ORT_API_VERSION))) return 1;
   OrtEnv *env;
   check(ort->CreateEnv(ORT_LOGGING_LEVEL_WARNING, "example", &env));
@@ -26,7 +33,7 @@ int main(int argc, char **argv) {
   check(ort->RegisterExecutionProviderLibrary(env, "tvm_ep", argv[1]));
   check(ort->GetEpDevices(env, &devices, &count));
   while (tvm < count && strcmp(ort->EpDevice_EpName(devices[tvm]), "tvm") != 0) tvm++;
-  if (tvm == count) return fprintf(stderr, "%s is not tvm_ep's plugin\n", argv[1]), 1;
+  if (tvm == count) return fputs("that library is not tvm_ep's plugin\n", stderr), 1;
   OrtSessionOptions *options;
   const char *keys[] = {"trust_context"}, *values[] = {"true"}; /* the file holds native code */
   check(ort->CreateSessionOptions(&options));
@@ -41,11 +48,10 @@ int main(int argc, char **argv) {
   check(ort->SessionGetInputName(session, 0, allocator, &input_name));
   check(ort->SessionGetOutputName(session, 0, allocator, &output_name));
 
-  int64_t shape[argc - 3], elements = 1;
-  for (int axis = 0; axis < argc - 3; axis++) elements *= shape[axis] = atoll(argv[3 + axis]);
+  for (int axis = 0; axis < rank; axis++) elements *= shape[axis] = atoll(argv[3 + axis]);
   OrtValue *input, *output = NULL;
   float *data;
-  check(ort->CreateTensorAsOrtValue(allocator, shape, argc - 3, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT,
+  check(ort->CreateTensorAsOrtValue(allocator, shape, rank, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT,
                                     &input));
   check(ort->GetTensorMutableData(input, (void **)&data));
   for (int64_t i = 0; i < elements; i++) data[i] = 1;

@@ -5,6 +5,7 @@ session = tvm_ep.InferenceSession("model.onnx", provider="tvm")
 
 import typing as _typing
 
+from tvm_ep import patch as _patch
 from tvm_ep import session as _session
 from tvm_ep.errors import OptionError, TvmEpError
 from tvm_ep.patch import patch_onnxruntime
@@ -15,7 +16,12 @@ from tvm_ep.session import InferenceSession, SessionOptions
 if _typing.TYPE_CHECKING:
     from tvm_ep.report import Report
 
-__version__ = _c_library.version().decode()  # importing importlib.metadata is slow
+if _c_library.WHY_ABSENT:
+    from importlib.metadata import version as _version
+
+    __version__ = _version("tvm-ep")
+else:
+    __version__ = _c_library.version().decode()  # importing importlib.metadata is slow
 
 __all__ = [
     "InferenceSession",
@@ -43,7 +49,7 @@ def __getattr__(name: str) -> type:
 
 def register() -> None:
     """Lets ORT's own sessions take `providers=["tvm"]`. Calling it again does nothing."""
-    _plugin.register()
+    _patch.register()
 
 
 def get_library_path() -> str:

@@ -11,6 +11,7 @@ import onnxruntime
 from tvm_ep import session as sessions
 from tvm_ep.options import Options
 from tvm_ep.provider import plugin
+from tvm_ep.runtime.host import c_library
 from tvm_ep.runtime.host.lock import ProcessLock
 
 logger = logging.getLogger(__name__)
@@ -85,8 +86,32 @@ def patch_onnxruntime(**provider_options: Any) -> Patch:
     Call it, or use it in a `with` block. Such a session also has `report()`.
     """
     Options.parse(provider_options)
-    plugin.register()
+    register()
     return Patch(provider_options)
+
+
+def register() -> None:
+    """Lets ORT's own sessions name TVM among their providers."""
+    if c_library.WHY_ABSENT:
+        _drop_tvm_from_now_on()
+    else:
+        plugin.register()
+
+
+@functools.cache
+def _drop_tvm_from_now_on() -> None:
+    """With no plugin to register, ORT would take the name for an error. So it never sees it."""
+    create = getattr(onnxruntime.InferenceSession, _CREATE)
+
+    def create_without_tvm(session: Any, providers: Any, options: Any, *rest: Any) -> None:
+        names = [each[0] if isinstance(each, tuple) else each for each in providers or ()]
+        if any(name in sessions.NAMES for name in names):
+            chosen = sessions.pair_up(providers, options)
+            sessions.create(session, functools.partial(create, session), chosen, *rest)
+        else:
+            create(session, providers, options, *rest)
+
+    setattr(onnxruntime.InferenceSession, _CREATE, create_without_tvm)
 
 
 def _create_on_tvm(

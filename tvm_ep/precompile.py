@@ -1,10 +1,10 @@
 """Compiling models ahead of time into EPContext models. `tvm-ep compile` calls this."""
 
+import contextlib
 import json
 import logging
 import mmap
 import os
-import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from tvm_ep.options import Options
 from tvm_ep.provider import context_writer, side_files
 from tvm_ep.provider.provider import NOT_STORED
 from tvm_ep.report import Report
+from tvm_ep.runtime.host import files
+from tvm_ep.runtime.storage import atomic
 from tvm_ep.session import InferenceSession
 
 logger = logging.getLogger(__name__)
@@ -50,14 +52,14 @@ def compile_models(
             raise OptionError(f"{output} is not a context model, and would be lost; move it")
     targets = list(dict.fromkeys(Options.parse({"target": each}).target for each in targets))
     provider_options = {**(provider_options or {}), **({"target": targets[0]} if targets else {})}
+    staging = contextlib.ExitStack()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        staging = tempfile.TemporaryDirectory(prefix=".tvm-ep-", dir=folder)
+        drafts = staging.enter_context(atomic.drafting_folder(folder))
     except OSError as error:
         raise TvmEpError(f"cannot write to {folder}: {error.strerror}") from error
 
     with staging:
-        drafts = Path(staging.name)
         shared = [] if embed or not models else [_side_file_name(folder, stems[0], names)]
         entries = {
             context_writer.GROUP_KEY: drafts.name,
@@ -80,7 +82,7 @@ def compile_models(
         if shared and not _may_write(folder / shared[0], names):
             raise TvmEpError(f"another program has just written {folder / shared[0]}; try again")
         for name in shared + names:
-            (drafts / name).replace(folder / name)
+            files.replace(drafts / name, folder / name)
     return [folder / name for name in names + shared]
 
 

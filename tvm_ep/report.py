@@ -48,6 +48,11 @@ class Report:
     calls: tuple[Call, ...]
     remarks: tuple[str, ...] = ()  # on nodes that run on TVM, but not as fast as they might
 
+    @classmethod
+    def with_nothing_on_tvm(cls, nodes: tuple[NodePlacement, ...], remark: str) -> "Report":
+        figures: Any = {field.name: 0 for field in dataclasses.fields(cls) if field.type is int}
+        return cls(nodes=nodes, calls=(), remarks=(remark,), **figures)
+
     @property
     def fallbacks(self) -> tuple[NodePlacement, ...]:
         """The nodes that do not run on TVM."""

@@ -9,9 +9,9 @@ import onnxruntime
 
 from tvm_ep.errors import OptionError, TvmEpError
 from tvm_ep.options import Options, suggest
-from tvm_ep.provider import plugin, termination
+from tvm_ep.provider import absent, plugin, termination
 from tvm_ep.provider.lazy import LazyProvider
-from tvm_ep.runtime.host import interruptions
+from tvm_ep.runtime.host import c_library, interruptions
 from tvm_ep.runtime.host.lock import forks_held_off
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ class InferenceSession(onnxruntime.InferenceSession):
             if keyword not in _ORT_KEYWORDS:
                 known = ("provider", "providers", "provider_options", "sess_options")
                 raise OptionError(f"unknown argument {keyword!r}; {suggest(keyword, known)}")
-        self._provider: LazyProvider | None = None
+        self._provider: LazyProvider | absent.AbsentProvider | None = None
         chosen = _choose(provider, providers, provider_options, sess_options)
         super().__init__(path_or_bytes, sess_options, chosen, None, **kwargs)
 
@@ -113,17 +113,26 @@ def create(
     create_in_ort: Callable[..., None],
     providers: Mapping[str, ProviderOptions],
     *rest: Any,
-) -> LazyProvider | None:
+) -> LazyProvider | absent.AbsentProvider | None:
     """Has ORT build the session, and returns our provider if it is among the session's."""
     session.disable_fallback()  # or ORT answers an error with a quiet run on the CPU
-    plugin.register()
     options = session.get_session_options() or onnxruntime.SessionOptions()
     listed = {name: dict(each) for name, each in providers.items()}
     for name in listed.keys() & NAMES:
         with forks_held_off():  # it may import
             Options.parse(listed[name])  # before a large model is loaded
+    if c_library.WHY_ABSENT:
+        others = [pair for pair in listed.items() if pair[0] not in NAMES]
+        if len(others) == len(listed):
+            create_in_ort(others, None, *rest)
+            return None
+        without_tvm = functools.partial(create_in_ort, others or [(CPU, {})], None, *rest)
+        absent.create_without_tvm(without_tvm, functools.partial(_is_set, options))
+        return absent.AbsentProvider(session._model_path or session._model_bytes)
+
+    plugin.register()
     # Unlisted, the CPU provider warns when it gets a node. Listed, it must be allowed to get one.
-    if listed and not _forbids_fallback(options):
+    if listed and not _is_set(options, "session.disable_cpu_ep_fallback"):
         listed.setdefault(CPU, {})
 
     with plugin.linking(options.intra_op_num_threads) as link, termination.watch_load(options):
@@ -186,8 +195,8 @@ def _known(name: str) -> str:
     return spellings[name.lower()]
 
 
-def _forbids_fallback(options: onnxruntime.SessionOptions) -> bool:
+def _is_set(options: onnxruntime.SessionOptions, key: str) -> bool:
     try:
-        return options.get_session_config_entry("session.disable_cpu_ep_fallback") == "1"
+        return options.get_session_config_entry(key) == "1"
     except RuntimeError:  # not set
         return False

@@ -1,5 +1,6 @@
 """The `tvm-ep` command. Its interface is the command line: these modules are not public."""
 
+import io
 import logging
 import re
 import sys
@@ -11,6 +12,7 @@ import onnxruntime
 import typer
 
 from tvm_ep.cli import bench, cache, compile, explain, run, tune
+from tvm_ep.runtime.storage.digest import has_tvm
 
 __all__ = ["main"]
 
@@ -33,8 +35,9 @@ _app.add_typer(cache.app, name="cache")
 
 def _print_version(asked: bool) -> None:
     if asked:
-        ours, tvm = metadata.version("tvm-ep"), metadata.version("apache-tvm")
-        print(f"tvm-ep {ours}, on TVM {tvm} and ONNX Runtime {onnxruntime.__version__}")
+        ours = metadata.version("tvm-ep")
+        tvm = f"TVM {metadata.version('apache-tvm')}" if has_tvm() else "no TVM"
+        print(f"tvm-ep {ours}, on {tvm} and ONNX Runtime {onnxruntime.__version__}")
         raise typer.Exit
 
 
@@ -60,6 +63,8 @@ class _Stderr(logging.Handler):
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0, with 1 after an error, with 2 after a usage error, or with 130 on Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit its encoding, as on Windows
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler, level = _Stderr(), _logger.level
     _logger.addHandler(handler)
     try:

@@ -20,6 +20,7 @@ _REPEATS = 5
 
 # In C, so that the yardstick owes nothing to the compiler that it measures.
 _SOURCE = """
+#include <stdint.h>
 #if defined(__AVX512F__)
 enum { BYTES = 64, CHAINS = 16 };
 #elif defined(__AVX__)
@@ -33,10 +34,10 @@ typedef float vector __attribute__((vector_size(BYTES), aligned(4)));
 volatile vector seed, sink;
 
 /* Enough independent multiply-adds to fill every pipeline. Returns the operations done. */
-long multiply_add(long steps) {
+int64_t multiply_add(int64_t steps) {
   vector factor = seed + 0.5f, chains[CHAINS];
   for (int i = 0; i < CHAINS; i++) chains[i] = seed;
-  for (long step = 0; step < steps; step++) {
+  for (int64_t step = 0; step < steps; step++) {
 #pragma GCC unroll 24
     for (int i = 0; i < CHAINS; i++) chains[i] = chains[i] * factor + factor;
   }
@@ -45,10 +46,10 @@ long multiply_add(long steps) {
 }
 
 /* Four streams keep more cache misses in flight than one. Returns the bytes read. */
-long read_all(const vector *data, long bytes) {
-  long count = bytes / BYTES / 4;
+int64_t read_all(const vector *data, int64_t bytes) {
+  int64_t count = bytes / BYTES / 4;
   vector sum = seed;
-  for (long i = 0; i < count; i++)
+  for (int64_t i = 0; i < count; i++)
     sum += (data[i] + data[count + i]) + (data[2 * count + i] + data[3 * count + i]);
   sink = sum;
   return count * 4 * BYTES;
@@ -64,14 +65,14 @@ class Peak:
 
 def measure_peak(threads: int) -> Peak:
     library = _build()
-    library.multiply_add.restype = library.read_all.restype = ctypes.c_long
+    library.multiply_add.restype = library.read_all.restype = ctypes.c_int64
     shares = np.array_split(np.ones(_BYTES // 4, np.float32), threads)
 
     def read(task: int) -> int:
         share = shares[task]
-        return library.read_all(ctypes.c_void_p(share.ctypes.data), ctypes.c_long(share.nbytes))
+        return library.read_all(ctypes.c_void_p(share.ctypes.data), ctypes.c_int64(share.nbytes))
 
-    gflops = _best_rate(lambda _: library.multiply_add(ctypes.c_long(_STEPS)), threads)
+    gflops = _best_rate(lambda _: library.multiply_add(ctypes.c_int64(_STEPS)), threads)
     return Peak(gflops, _best_rate(read, threads))
 
 
@@ -89,7 +90,7 @@ def _best_rate(work: Callable[[int], int], threads: int) -> float:
 def _build() -> ctypes.CDLL:
     compiler = shlex.split(os.environ.get("CC") or "cc")
     flags = ["-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", "-xc", "-"]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = f"{folder}/peak.so"
         try:
             command = [*compiler, *flags, "-o", path]

@@ -55,7 +55,9 @@ def linking(threads: int) -> Iterator[Link]:
 
 
 def library_path() -> str:
-    """The plugin's path. Raises if this ORT is too old to load it."""
+    """The plugin's path. Raises if there is none, or if this ORT is too old to load it."""
+    if c_library.WHY_ABSENT:
+        c_library.refuse()
     version = tuple(map(int, re.findall(r"\d+", onnxruntime.__version__)[:2]))
     if version < _OLDEST_ORT:
         oldest = ".".join(map(str, _OLDEST_ORT))
@@ -142,4 +144,5 @@ def _explain(error: Exception, link: Link) -> tuple[ErrorCode, str]:
     return ErrorCode.FAIL, f"[tvm_ep] {type(error).__name__}: {error}"
 
 
-shim.attach(_create_provider, _interrupted)
+if not c_library.WHY_ABSENT:
+    shim.attach(_create_provider, _interrupted)

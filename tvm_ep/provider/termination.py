@@ -11,7 +11,7 @@ import weakref
 import onnxruntime
 
 from tvm_ep.provider import shim
-from tvm_ep.runtime.host import interruptions
+from tvm_ep.runtime.host import c_library, interruptions
 from tvm_ep.runtime.host.lock import ProcessLock
 
 _NUMBER_KEY = "tvm_ep.run_options"  # as in native/plugin/controls.c
@@ -24,6 +24,8 @@ _numbering = ProcessLock()
 
 def watch(run_options: object) -> None:
     """From now on, setting `terminate` on these run options stops our kernels too."""
+    if c_library.WHY_ABSENT:
+        return
     if not isinstance(run_options, onnxruntime.RunOptions) or run_options in _numbers:
         return
     with _numbering:

@@ -16,9 +16,9 @@ def test_cpuid_and_linux_agree_about_this_cpu():
     fields = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
     assert cpu.host().model == "-".join(fields[key] for key in ("vendor_id", "cpu family", "model"))
     flags = {flag.replace("_", "") for flag in fields["flags"].split()}
-    assert flags & set(cpu.FEATURES["x86_64"]) <= cpu.host().features
+    assert flags & cpu.known_features("x86_64") <= cpu.host().features
     assert {name for name in cpu.host().features if name.startswith("avx512")} <= flags
-    assert "neon" in cpu.FEATURES["aarch64"] and "neon" not in cpu.host().features
+    assert "neon" in cpu.known_features("aarch64") and "neon" not in cpu.host().features
 
 
 @pytest.mark.parametrize(

@@ -132,14 +132,14 @@ def target_for(host: cpu.Cpu, llvm_name: str, attributes: tuple[str, ...] = ()) 
         if name == "generic" or not _X86_LEVELS[level] <= implied:
             name = level
     reported = [f"+{feature}" for feature in sorted(host.features)]
-    lacking = _llvm_features(architecture, name, reported) & cpu.FEATURES[architecture].keys()
+    lacking = _llvm_features(architecture, name, reported) & cpu.known_features(architecture)
     masks = [f"-{feature}" for feature in sorted(lacking - host.features)]
     return _restricted(architecture, name, (*reported, *masks, *attributes))
 
 
 def _restricted(architecture: str, name: str, attributes: tuple[str, ...]) -> Target:
     """Without the instructions that we could not check a CPU for before it runs the code."""
-    known = cpu.FEATURES[architecture].keys()
+    known = cpu.known_features(architecture)
     everywhere = _llvm_features(architecture, _BASELINE[architecture])
     others = _llvm_features(architecture, name, attributes) - everywhere - known
     attributes += tuple(f"-{each}" for each in sorted(others) if not _NO_INSTRUCTION.search(each))
@@ -159,7 +159,7 @@ def _architecture(text: str, given: TargetText) -> str:
 def _check_attributes(text: str, architecture: str, attributes: Sequence[str]) -> None:
     for attribute in attributes:
         sign, feature = attribute[:1], attribute[1:]
-        is_known = feature in cpu.FEATURES[architecture] or any(
+        is_known = feature in cpu.known_features(architecture) or any(
             feature in _llvm_features(architecture, name) for name in _cpus(architecture)
         )
         if sign not in ("+", "-") or not is_known:

@@ -13,7 +13,7 @@ import tvm
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.dump import dump
 from tvm_ep.compiler.ir.sizes import Size
-from tvm_ep.compiler.program import linker
+from tvm_ep.compiler.program import linker, stack
 from tvm_ep.compiler.program.kernel_functions import (
     Instance,
     TirFunction,
@@ -84,6 +84,8 @@ class ObjectFiles:
             objects.append(code.result())
             progress(len(objects), len(pending))
         self._remember()
+        if self.target.architecture == "x86_64":
+            objects.append(stack.PROBE)
         return linker.link(objects, self.target.architecture)
 
     def _remember(self) -> None:
@@ -105,6 +107,8 @@ def building_library(target: Target) -> Iterator[ObjectFiles]:
 
 @forks_held_off()
 def _compile(functions: Sequence[Any], target: Target, level: int) -> ObjectFile:
+    if target.architecture == "x86_64":
+        functions = list(map(stack.guarded, functions))
     module = tvm.IRModule({str(f.attrs["global_symbol"]): f for f in functions})
     dump(f"{functions[0].attrs['global_symbol']}.tir", module)
     built = tvm.get_global_func("target.build.llvm")(module, target.to_tvm(**{"opt-level": level}))

@@ -1,22 +1,46 @@
-"""The native library, which `native/` builds: the plugin, and the loader of generated code."""
+"""The native library, which `native/` builds: the plugin, and the loader of generated code.
+
+Where there is none, as on macOS, all still imports. `WHY_ABSENT` then says why.
+"""
 
 import ctypes
 import os
+import platform
 import sys
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_size_t, c_void_p
-from typing import Any
+from typing import Any, NoReturn
 
-# A wheel puts it beside the package. An editable install puts it on the path, far from the source.
-_FOLDERS = (os.path.join(__file__, *[os.pardir] * 4), *sys.path)
-_PLACES = (os.path.abspath(f"{folder or '.'}/tvm_ep.libs/libtvm_ep.so") for folder in _FOLDERS)
-PATH = next(filter(os.path.exists, _PLACES), "")
-if not PATH:
-    raise ImportError("tvm_ep's native library has not been built; install tvm_ep with pip or uv")
+from tvm_ep.errors import TvmEpError
 
-PATH_TYPE = c_char_p
+# pyproject.toml names the same systems.
+_NAMES = {
+    ("linux", "x86_64"): "libtvm_ep.so",
+    ("linux", "aarch64"): "libtvm_ep.so",
+    ("win32", "AMD64"): "tvm_ep.dll",
+}
+
+
+def _find() -> tuple[str, str]:
+    """The library's path, or else why there is none."""
+    if not (name := _NAMES.get((sys.platform, platform.machine()))):
+        return "", (
+            "tvm_ep generates code only for Linux on x86-64 or AArch64 and for Windows on x86-64, "
+            f"and this is {sys.platform} on {platform.machine()}"
+        )
+    # A wheel puts it beside the package. An editable install puts it on the path, far from here.
+    for folder in (os.path.join(__file__, *[os.pardir] * 4), *sys.path):
+        if os.path.exists(path := os.path.abspath(os.path.join(folder, "tvm_ep.libs", name))):
+            return path, ""
+    return "", "this install of tvm_ep lacks its native library; install it again with pip or uv"
+
+
+PATH, WHY_ABSENT = _find()
+
+PATH_TYPE = ctypes.c_wchar_p if sys.platform == "win32" else c_char_p
 """The C type of ORT's paths."""
 
-_keeping_gil, _releasing_gil = ctypes.PyDLL(PATH), ctypes.CDLL(PATH)
+if PATH:
+    _keeping_gil, _releasing_gil = ctypes.PyDLL(PATH), ctypes.CDLL(PATH)
 
 
 class Problem(ctypes.Structure):
@@ -32,8 +56,15 @@ def address_of(name: str) -> int:
     return ctypes.cast(_keeping_gil[name], c_void_p).value or 0
 
 
+def refuse(*arguments: Any) -> NoReturn:
+    """Stands in for each of the library's functions where it is absent."""
+    raise TvmEpError(f"this cannot be done here: {WHY_ABSENT}")
+
+
 def declare(name: str, result: Any, *arguments: Any, is_slow: bool = False) -> Any:
     """The library's function `tvm_ep_<name>`. Other threads go on during a slow one."""
+    if WHY_ABSENT:
+        return refuse
     function = getattr(_releasing_gil if is_slow else _keeping_gil, f"tvm_ep_{name}")
     function.restype, function.argtypes = result, arguments
     return function

@@ -15,13 +15,11 @@ _feature_name = declare("feature_name", c_char_p, c_char_p, c_size_t)
 _has_feature = declare("has_feature", c_bool, c_char_p)
 
 
-def _known_features(architecture: str) -> dict[str, None]:
+@functools.cache
+def known_features(architecture: str) -> frozenset[str]:
+    """LLVM's names for the features that generated code may use on x86_64 or on aarch64."""
     names = (_feature_name(architecture.encode(), number) for number in itertools.count())
-    return dict.fromkeys(name.decode() for name in itertools.takewhile(bool, names))
-
-
-FEATURES = {architecture: _known_features(architecture) for architecture in ("x86_64", "aarch64")}
-"""For each architecture, LLVM's names for the features that generated code may use."""
+    return frozenset(name.decode() for name in itertools.takewhile(bool, names))
 
 
 @dataclass(frozen=True)
@@ -41,5 +39,5 @@ class Cpu:
 def host() -> Cpu:
     architecture, model = _architecture().decode(), ctypes.create_string_buffer(64)
     _cpu_model(model, len(model))
-    features = (name for name in FEATURES[architecture] if _has_feature(name.encode()))
+    features = (name for name in known_features(architecture) if _has_feature(name.encode()))
     return Cpu(architecture, model.value.decode(errors="replace"), frozenset(features))

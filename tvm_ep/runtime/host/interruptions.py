@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -15,7 +16,8 @@ _MARK = "[tvm_ep] interrupted by "
 _SIGACTION_BYTES = 256  # more than the struct takes on any Linux
 _SIGNALS = tuple(signal.valid_signals())
 
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+_libc.signal.restype = ctypes.c_void_p
 _this_thread = threading.local()
 
 
@@ -137,7 +139,13 @@ def _handlers() -> dict[int, Callable[..., Any]]:
 
 def _swap(number: int, old: Callable[..., Any], new: Callable[..., Any]) -> None:
     """Replaces a Python handler. The system keeps its flags, and any handler that C code set."""
-    if signal.getsignal(number) is old:  # a handler may have set another
+    if signal.getsignal(number) is not old:
+        return  # a handler has set another
+    if sys.platform == "win32":
+        in_c = _libc.signal(int(number), ctypes.c_void_p(signal.SIG_IGN))  # the only way to read it
+        signal.signal(number, new)
+        _libc.signal(int(number), ctypes.c_void_p(in_c))
+    else:
         _libc.sigaction(int(number), None, action := ctypes.create_string_buffer(_SIGACTION_BYTES))
         signal.signal(number, new)
         _libc.sigaction(int(number), action, None)

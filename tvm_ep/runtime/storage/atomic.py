@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from tvm_ep.runtime.host import files
+
 DRAFT_SUFFIX = ".draft"
 
 
@@ -17,7 +19,22 @@ def drafting(folder: Path, mode: int = 0o666) -> Iterator[tuple[Path, BinaryIO]]
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield draft, file
     finally:
-        draft.unlink(missing_ok=True)
+        files.remove(draft)
+
+
+@contextlib.contextmanager
+def drafting_folder(parent: Path) -> Iterator[Path]:
+    """A new hidden folder, which is deleted afterwards with the files that are still in it.
+
+    The library's temporary folder would not do: on Windows its files stay private when moved out.
+    """
+    (folder := parent / f".tvm-ep-{os.urandom(8).hex()}").mkdir()
+    try:
+        yield folder
+    finally:
+        for path in list(folder.iterdir()):
+            files.remove(path)
+        folder.rmdir()
 
 
 @contextlib.contextmanager
@@ -26,4 +43,4 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     with drafting(path.parent, mode) as (draft, file):
         yield file
         file.close()
-        draft.replace(path)
+        files.replace(draft, path)
