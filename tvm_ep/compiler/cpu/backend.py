@@ -12,10 +12,12 @@ from tvm_ep.compiler.cpu.linear_attention import StripsThroughTime
 from tvm_ep.compiler.cpu.loops import loops
 from tvm_ep.compiler.cpu.loops.serial import SerialCheck, SerialUpdate
 from tvm_ep.compiler.cpu.matmul import matmul
+from tvm_ep.compiler.cpu.matmul.experts import multiply_by_experts
 from tvm_ep.compiler.cpu.state import CopyUnlessInPlace, RowCopy
 from tvm_ep.compiler.cpu.target import current_target
 from tvm_ep.compiler.ir.attention import Attention, Softmax
 from tvm_ep.compiler.ir.computation import Computation
+from tvm_ep.compiler.ir.experts import ExpertMatMul
 from tvm_ep.compiler.ir.graph import Graph, Tensor, TensorOperation
 from tvm_ep.compiler.ir.linear_attention import LinearAttention
 from tvm_ep.compiler.ir.loops import Check, Loops, Update
@@ -74,6 +76,8 @@ def _by_algorithm(operation: TensorOperation) -> Tensor:
             return zero_points.multiply(a, b, exact, shape)
         case BlockedMatMul(left=a, weights=weights):
             return matmul.multiply_blocked(a, weights, shape)
+        case ExpertMatMul():
+            return multiply_by_experts(operation)
         case Convolution(image=x, weights=w, windows=windows, groups=groups, exact=None):
             return convolution.convolve(x, w, windows, groups)
         case Convolution(

@@ -22,6 +22,7 @@ _GEMM = {
 
 SPACES: dict[str, dict[str, tuple[int, ...]]] = {
     "gemm": _GEMM,
+    "experts": {knob: _GEMM[knob] for knob in ("vectors", "row_block", "depth_block", *_SPLIT)},
     "depthwise": {"planes": (0, 1), **_SPLIT},
     "winograd": {
         "outputs": (1, 2, 4),  # along each axis of a tile; 1 is the direct convolution

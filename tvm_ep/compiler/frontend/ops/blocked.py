@@ -36,7 +36,7 @@ _TABLES = (
 """What bitsandbytes' levels stand for, in FP4 and in NF4."""
 
 
-def _unpacked(packed: Tensor, bits: int, count: Size) -> Tensor:
+def unpacked(packed: Tensor, bits: int, count: Size) -> Tensor:
     """The first `count` levels along the last axis, where the earlier is in a byte's lower bits."""
     per_byte = 8 // bits
     levels = compute(
@@ -86,11 +86,11 @@ def mat_mul_n_bits(
         block_size >= 16 and block_size.bit_count() == 1, "block_size is no power of two from 16"
     )
     blocks = ceildiv(K, block_size)
-    levels = _unpacked(_as_matrix(b, N, blocks * block_size * bits // 8, "B"), bits, K)
+    levels = unpacked(_as_matrix(b, N, blocks * block_size * bits // 8, "B"), bits, K)
     if zeros is None:
         zero = filled(1 << bits - 1, "uint8")
     elif zeros.dtype == "uint8":
-        zero = _unpacked(
+        zero = unpacked(
             _as_matrix(zeros, N, ceildiv(blocks * bits, 8), "zero_points"), bits, blocks
         )
     else:
@@ -128,7 +128,7 @@ def mat_mul_bnb4(
     block = block_size if K % block_size == 0 else K & -K
     flat = _as_matrix(absmax, 1, ceildiv(N * K, block_size), "absmax")
     scale = by_element(flat, (1, N * K // block), 1, block_size // block)
-    parts = _unpacked(swapped, 4, K), reshape(scale, (N, K // block)), filled(0, "uint8")
+    parts = unpacked(swapped, 4, K), reshape(scale, (N, K // block)), filled(0, "uint8")
     return _product(a, *parts, block=block, narrow_bits=4, table=_TABLES[quant_type])
 
 
@@ -151,11 +151,11 @@ def gather_block_quantized(
         supported_if(
             axis == 0 and blocked == data.rank - 1, "its bytes are blocked along another axis"
         )
-        levels = _unpacked(data, bits, data.shape[-1] * 8 // bits)
+        levels = unpacked(data, bits, data.shape[-1] * 8 // bits)
         if zeros:
             whole = ceildiv(scales.shape[-1] * bits, 8)
             expect_shape(zeros, (*scales.shape[:-1], whole), "zero_points")
-        zero = _unpacked(zeros, bits, scales.shape[-1]) if zeros else filled(1 << bits - 1, "uint8")
+        zero = unpacked(zeros, bits, scales.shape[-1]) if zeros else filled(1 << bits - 1, "uint8")
     else:
         if zeros:
             expect_shape(zeros, scales.shape, "zero_points")
