@@ -5,6 +5,7 @@ from benchmarks import (
     cases,
     conformance,
     generation,
+    many_cores,
     profile,
     report,
     scaling,
@@ -28,6 +29,7 @@ app.command("training")(training.main)
 app.command("profile")(profile.main)
 app.command("conformance")(conformance.main)
 app.command("cases")(cases.main)
+app.command("scaling")(many_cores.main)
 app.command()(scaling.zero_copy)
 app.command()(scaling.new_shapes)
 app.command()(scaling.shape_memory)

@@ -1,4 +1,8 @@
-"""The time loop of a recurrent layer. Directions and sequences run side by side."""
+"""The time loop of a recurrent layer. Directions and sequences run side by side.
+
+Where there are more tasks than those, a team shares each product by its panels. Every member then
+updates a copy of the states of its own, so they wait for each other only once in a stage.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +18,18 @@ from tvm_ep.compiler.cpu.matmul.microkernel import Tile
 from tvm_ep.compiler.cpu.matmul.operands import Rows, point_at_rows
 from tvm_ep.compiler.cpu.matmul.prepacked import Prepacked
 from tvm_ep.compiler.cpu.target import current_target
+from tvm_ep.compiler.cpu.teams import Team, in_teams
 from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.expr import Expr, Pointer, address_of, const, fill, lift, where
 from tvm_ep.compiler.ir.recurrence import Recurrence, Stage
-from tvm_ep.compiler.ir.sizes import Size, ceildiv, minimum, round_up
+from tvm_ep.compiler.ir.sizes import Size, ceildiv, maximum, minimum, round_up
 from tvm_ep.compiler.ir.term import substitute
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
 _WHOLE_PANEL = 1 << 24  # lines: so few rows gain nothing from taking a panel in parts
+_WORK_OF_A_MEMBER = 1 << 15  # multiply-adds in a stage, for which waiting for the others pays
 
 
 def kernel_for(layer: Recurrence) -> Kernel:
@@ -61,23 +67,40 @@ class TimeLoop(Schedule[Recurrence]):
         tile = self.operands[0].tile
         dtype, units, batch = layer.value.dtype, layer.unit.extent, layer.sequence.extent
         pitch = round_up(max(stage.gates for stage in layer.stages) * units, tile.width)
-        gates = code.scratch(dtype, batch * pitch)
+        gates = code.scratch(dtype, maximum(batch, 2) * pitch)
         states = [code.scratch(dtype, batch * units) for _ in layer.initial]
         tables = {stage.source: code.scratch("int64", batch) for stage in layer.stages}
         for source, table in tables.items():
             point_at_rows(
                 code, table, *tile.format.row_memory(code, states[source], units, batch), batch
             )
-        with code.shared([layer.direction.extent], batch) as ((direction,), first, count):
+        count = len(layer.stages)
+        last_round = layer.time.extent * count  # in which only the last update is left
+        largest = minimum(
+            pitch // tile.width, layer.gates * units * units // count // _WORK_OF_A_MEMBER
+        )
+        with (
+            in_teams(code, layer.direction.extent * batch, largest, last_round + 1) as team,
+            code.shared([layer.direction.extent], batch) as ((direction,), first, rows),
+        ):
             own, schedule = substitute((layer, self), {layer.direction: direction})
-            run = _Run(code, own, schedule, first, count, states, gates, pitch)
-            run.start()
-            with code.loop(layer.time.extent) as turn:
+            run = _Run(code, team, own, schedule, first, rows, states, gates, pitch)
+            with team.in_round(0):
+                run.start()
+            # A team's round holds the update of one stage, and the product of the next.
+            start = code.index(maximum(code.round - 1, 0) // count)
+            end = minimum(code.round // count + 1, layer.time.extent)
+            end = code.integer(where(team.is_alone, lift(layer.time.extent), end))
+            with code.loop(end - start, start) as turn:
                 time = code.index(turn + own.is_reversed * (layer.time.extent - 1 - 2 * turn))
                 for number, stage in enumerate(own.stages):
-                    run.multiply(number, tables[stage.source], turn)
-                    run.update(stage, time, is_last=stage is own.stages[-1])
-            run.finish()
+                    now = run.gates_in(turn * count + number)
+                    with team.in_round(turn * count + number):
+                        now.multiply(number, tables[stage.source], turn)
+                    with team.in_round(turn * count + number + 1):
+                        now.update(stage, time, is_last=stage is own.stages[-1])
+            with team.in_round(last_round), code.when(team.is_leader):
+                run.finish()
 
 
 @dataclass(frozen=True)
@@ -85,6 +108,7 @@ class _Run:
     """Some sequences in one direction."""
 
     code: CodeWriter
+    team: Team
     layer: Recurrence
     schedule: TimeLoop
     first: Size
@@ -108,6 +132,12 @@ class _Run:
                 for number, initial in enumerate(self.layer.initial):
                     self.code.store(self._state(number, row, unit), self._at(initial, row, unit))
 
+    def gates_in(self, number: Size) -> _Run:
+        """The run with the gates of that round. A team has two sets, as some may still read one."""
+        second = number % 2 * minimum(self.team.size - 1, 1)
+        gates = self.team.theirs(0, self.gates + second * self.pitch)
+        return dataclasses.replace(self, gates=gates)
+
     def multiply(self, number: int, table: Pointer, turn: Size) -> None:
         """Leaves the gates of that stage. `turn` counts the times that have gone by."""
         code, layer, units = self.code, self.layer, self.layer.unit.extent
@@ -116,11 +146,11 @@ class _Run:
             state, place = address_of(self._state(stage.source, row, 0)), code.integer(table[row])
             operand.tile.format.round_row(code, state, units, place, self.schedule.factors[number])
         width = operand.tile.width
-        panels = ceildiv(stage.gates * units, width)
+        first, panels = self.team.share(ceildiv(stage.gates * units, width))
         with code.loop(panels) as done:
             # Back and forth, so that weights which overflow the cache still mostly hit it.
             forwards = 1 - 2 * (turn % 2)
-            panel = code.index(turn % 2 * (panels - 1) + forwards * done)
+            panel = code.index(first + turn % 2 * (panels - 1) + forwards * done)
             rows = Rows(RowTable(table, self.rows, units), self.gates + panel * width, self.pitch)
             following = operand.panel(rows, panel + forwards * minimum(panels - 1 - done, 1))
             operand.multiply(code, rows, (panel * width, width), lambda *_: [following])
@@ -138,10 +168,10 @@ class _Run:
                     ):
                         code.store(self._state(number, row, unit), value)
                     if is_last:
-                        code.store(
-                            self._at(layer.store, row, unit, time), self._state(0, row, unit)
-                        )
-            with code.otherwise():
+                        with code.when(self.team.is_leader):
+                            place = self._at(layer.store, row, unit, time)
+                            code.store(place, self._state(0, row, unit))
+            with code.otherwise(), code.when(self.team.is_leader):
                 for unit in code.vectors(units if is_last else 0):
                     code.store(self._at(layer.store, row, unit, time), const(0, self.gates.dtype))
 

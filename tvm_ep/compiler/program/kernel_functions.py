@@ -160,10 +160,10 @@ def emit_kernel(instance: Instance, target: Target) -> TirFunction:
     call = code.call_fields = Pointer(address, "int64")
     code.tasks, code.pieces = (code.integer(call[at]) for at in (CallField.TASKS, CallField.PIECES))
     arguments = call + CallField.ARGUMENTS
-    code.first_scratch, code.scratch_stride = (code.integer(arguments[at]) for at in (0, 1))
+    scratch, code.scratch_stride = (code.integer(arguments[at]) for at in (0, 1))
     for number, symbol in enumerate(instance.arguments, 2):
         code.bind(symbol, arguments[number])
-    code.scratch_address = code.index(code.first_scratch + code.task * code.scratch_stride)
+    code.scratch_address = code.index(scratch + code.task * code.scratch_stride)
     instance.kernel.emit(code)
     return TirFunction(
         instance.symbol, code.finish(instance.symbol), code.routines, code.scratch_bytes

@@ -71,8 +71,7 @@ class CodeWriter(Values):
         self.call_fields = Pointer(0, "int64")
         self.counters: Size | None = None  # the address of the launch's, until they are used
         self._was_certain = False
-        self.first_scratch: Size = 0  # the address of task 0's
-        self.scratch_stride: Size = 0
+        self.scratch_stride: Size = 0  # from one task's to the next
         self.scratch_address: Size = 0
         self.scratch_bytes: Size = 0
 
@@ -127,13 +126,15 @@ class CodeWriter(Values):
             yield
             self.assign(going, condition)
 
-    def ask_for_rounds(self, count: Size) -> None:
-        """Has all tasks run that many times, each with its `round`, and with a wait between them.
+    def ask_for_rounds(self, count: Size, later_tasks: Size) -> None:
+        """Has the kernel run that many times, each with its `round`, and with a wait between them.
 
-        Scratch lasts from round to round. Only the first round may take pieces from the counters.
+        After the first round only the first `later_tasks` run, and they may take no pieces from the
+        counters. Scratch lasts from round to round.
         """
         with self.when(below(self.task + self.round, 1)):
             self.store(self.call_fields[CallField.ROUNDS], lift(count))
+            self.store(self.call_fields[CallField.LATER_TASKS], lift(later_tasks))
 
     def share(self, count: Size) -> tuple[Size, Size]:
         """This task's even share of a range, as its start and length."""
@@ -408,11 +409,9 @@ class CodeWriter(Values):
         self.scratch_bytes += sizes.round_up(count * np.dtype(dtype).itemsize, ALIGNMENT)
         return pointer
 
-    def in_scratch_of(self, task: Size, own: Pointer) -> Pointer:
-        """Where another task has what this one has at a place in its scratch."""
-        return Pointer(
-            self.index(own.address + (task - self.task) * self.scratch_stride), own.dtype
-        )
+    def in_other_scratch(self, distance: Size, own: Pointer) -> Pointer:
+        """Where the task that many further on has what this one has at a place in its scratch."""
+        return Pointer(self.index(own.address + distance * self.scratch_stride), own.dtype)
 
     def on_stack(self, dtype: str, count: int) -> Pointer:
         first = tirx.BufferLoad(self.function.local(dtype, count), [constant(0)])

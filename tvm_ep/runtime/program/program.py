@@ -66,8 +66,9 @@ class CallField(IntEnum):
     TIMING = 3  # where to leave its nanoseconds, or 0
     PIECES = 4  # of each task's share; the launch sets it
     ROUNDS = 5  # how often its tasks are run. It is 1, unless the kernel sets it in the first round
-    NEXT = 6  # the launch's own
-    ARGUMENTS = 7  # the address of the scratch, its bytes for each task, and the kernel's own
+    LATER_TASKS = 6  # how many of its tasks are run in the rounds after the first
+    NEXT = 7  # the launch's own
+    ARGUMENTS = 8  # the address of the scratch, its bytes for each task, and the kernel's own
 
 
 @dataclass(frozen=True)

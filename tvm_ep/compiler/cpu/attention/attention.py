@@ -23,11 +23,13 @@ from tvm_ep.compiler.cpu.formats.format import RowTable
 from tvm_ep.compiler.cpu.matmul.operands import Range, Rows, point_at_rows
 from tvm_ep.compiler.cpu.matmul.panels import Matrix
 from tvm_ep.compiler.cpu.target import current_target
+from tvm_ep.compiler.cpu.teams import Team, in_teams
 from tvm_ep.compiler.ir.attention import Attention
 from tvm_ep.compiler.ir.expr import (
     FALSE,
     TRUE,
     Expr,
+    Pointer,
     accumulator,
     address_of,
     apply,
@@ -59,6 +61,8 @@ if TYPE_CHECKING:
 _QUERY_BLOCK = 24
 _FEW_QUERIES = 12  # up to here, packing the keys and values costs more than it saves
 _COST_OF_READING = 8  # the keys and values, in queries
+_KEYS_OF_A_MEMBER = 256  # for which it pays to wait for the rest of a team
+_SCORE, _EXPONENTIATE, _MIX, _FINISH, _ROUNDS = range(5)
 # Of the ceiling on the error, as standard deviations. Together they stay five of them below it.
 _SHARE_OF_SCORES, _SHARE_OF_SUMS = 0.3, 0.16
 
@@ -90,8 +94,14 @@ class BlockedAttention(Schedule[Attention]):
 
     def emit(self, code: CodeWriter, step: Attention) -> None:
         blocks = ceildiv(step.query.extent, self.query_block)
-        with code.shared([step.head.extent], blocks) as ((head,), start, count):
-            writer = _HeadWriter(code, substitute(step, {step.head: head}), self)
+        # A few queries may have too few heads for the tasks. Then a team shares each head's keys.
+        are_few = minimum(maximum(self.few_queries + 1 - step.query.extent, 0), 1)
+        largest = are_few * (step.likely_keys // _KEYS_OF_A_MEMBER)
+        with (
+            in_teams(code, step.head.extent, largest, _ROUNDS) as team,
+            code.shared([step.head.extent], blocks) as ((head,), start, count),
+        ):
+            writer = _HeadWriter(code, team, substitute(step, {step.head: head}), self)
             writer.prepare(start * self.query_block, count * self.query_block)
             with code.loop(count, start) as block:
                 writer.attend(block * self.query_block)
@@ -117,8 +127,10 @@ class _Block:
 class _HeadWriter:
     """Writes the code for some of the queries of one head."""
 
-    def __init__(self, code: CodeWriter, step: Attention, schedule: BlockedAttention) -> None:
-        self.code, self.step, self.schedule = code, step, schedule
+    def __init__(
+        self, code: CodeWriter, team: Team, step: Attention, schedule: BlockedAttention
+    ) -> None:
+        self.code, self.team, self.step, self.schedule = code, team, step, schedule
         self.dtype, block = step.score.dtype, schedule.query_block
         keys = Matrix(step.keys, step.depth, step.key)
         values = Matrix(step.values, step.key, step.feature)
@@ -127,13 +139,14 @@ class _HeadWriter:
             code, step, values, schedule.value_tiles, block, schedule.few_queries
         )
         self.packed_keys: Range = 0, 0
+        self.unit = math.lcm(self.keys.column_unit, self.values.depth_unit)  # of a range of keys
         spare = max(self.keys.column_unit, self.values.depth_unit) + code.wide
         # An odd number of vectors, so that the rows do not share cache sets.
         self.pitch = round_up(step.key.extent + spare, 2 * code.lanes) + code.lanes
         self.features = round_up(step.feature.extent, self.values.column_unit)
         self.scores = code.scratch(self.dtype, block * self.pitch)
         self.sums = code.scratch(self.dtype, block * self.features)
-        self.peaks, self.scales = code.scratch(self.dtype, block), code.scratch(self.dtype, block)
+        self.peaks, self.totals, self.scales = (code.scratch(self.dtype, block) for _ in range(3))
         self.query_rows, self.score_rows = (code.scratch("int64", block) for _ in range(2))
         self.largest_key = code.variable(const(-1, self.dtype))  # until it is needed
 
@@ -150,8 +163,7 @@ class _HeadWriter:
                 )
             )
 
-        unit = math.lcm(self.keys.column_unit, self.values.depth_unit)
-        first = code.index(extreme("min", step.first_key) // unit * unit)
+        first = code.index(extreme("min", step.first_key) // self.unit * self.unit)
         keys = code.index(maximum(extreme("max", step.end_key) - first, 0))
         return _Block(first_query, rows, first, keys)
 
@@ -172,26 +184,61 @@ class _HeadWriter:
         self.values.pack(self.packed_keys)
 
     def attend(self, first_query: Size) -> None:
-        code, step = self.code, self.step
-        block = self._block(first_query, self.schedule.query_block)
-        with code.loop(block.rows) as i:
-            at = {step.query: first_query + i, step.depth: 0}
-            code.store(self.query_rows[i], lift(substitute(address_of(step.queries.element), at)))
+        code, team, step = self.code, self.team, self.step
+        whole = self._block(first_query, self.schedule.query_block)
+        block = self._own_part(whole)
+        keys = code.variable(lift(block.keys))
+        with team.in_round(_SCORE):
+            with code.loop(block.rows) as i:
+                query = substitute(
+                    step.queries.element, {step.query: first_query + i, step.depth: 0}
+                )
+                code.store(self.query_rows[i], lift(address_of(query)))
+            if isinstance(self.schedule, SkippingAttention):
+                code.assign(keys, lift(self._score_unmasked(block).keys))
+            else:
+                self._score(block)
         if isinstance(self.schedule, SkippingAttention):
-            block = self._score_unmasked(block)
-        else:
-            self._score(block)
-        # In a loop of its own, so that one row's chain of latencies overlaps the next one's.
-        with code.loop(block.rows) as i:
-            code.store(self.scales[i], self._weigh(block, i))
-        weights = Rows(RowTable(self.score_rows, block.rows, block.keys), self.sums, self.features)
-        self.values.multiply(
-            weights, (block.first_key, block.keys), self.packed_keys, self._allowed_in_sums
-        )
-        with code.loop(block.rows) as i:
+            block = dataclasses.replace(block, keys=code.integer(keys))
+        # In loops of their own, so that one row's chain of latencies overlaps the next one's.
+        with team.in_round(_EXPONENTIATE), code.loop(block.rows) as i:
+            start, length = self._visible(block, i)
+            row, peak = self.scores + (i * self.pitch + start), self._of_team("max", self.peaks, i)
+            code.store(self.totals[i], exponentiate(code, row, length, peak))
+        with team.in_round(_MIX):
+            with code.loop(block.rows) as i:
+                code.store(self.scales[i], self._weigh(whole, block, i))
+            table = RowTable(self.score_rows, block.rows, block.keys)
+            weights, seen = Rows(table, self.sums, self.features), (block.first_key, block.keys)
+            self.values.multiply(weights, seen, self.packed_keys, self._allowed_in_sums)
+        with team.in_round(_FINISH), code.when(team.is_leader), code.loop(block.rows) as i:
+            sums = self.sums + i * self.features
+            if team.size != 1:
+                with code.loop(team.size - 1, 1) as member:
+                    theirs = team.theirs(member, sums)
+                    for j in code.vectors(step.feature.extent):
+                        code.store(sums[j], sums[j] + theirs[j])
             for j in code.vectors(step.feature.extent):
                 at = {step.query: first_query + i, step.feature: j}
-                finish(code, step, at, self.sums[i * self.features + j] * self.scales[i])
+                finish(code, step, at, sums[j] * self.scales[i])
+
+    def _own_part(self, whole: _Block) -> _Block:
+        """The same queries, and this member's share of their keys."""
+        if self.team.size == 1:
+            return whole
+        first, count = self.team.share(ceildiv(whole.keys, self.unit))
+        keys = maximum(minimum(count * self.unit, whole.keys - first * self.unit), 0)
+        first_key = self.code.index(whole.first_key + first * self.unit)
+        return dataclasses.replace(whole, first_key=first_key, keys=self.code.index(keys))
+
+    def _of_team(self, kind: str, values: Pointer, row: Size) -> Expr:
+        """The "max" or "add" of what the members have found for a row."""
+        code, team = self.code, self.team
+        result = code.variable(team.theirs(0, values)[row])
+        if team.size != 1:
+            with code.loop(team.size - 1, 1) as member:
+                code.assign(result, apply(kind, result, team.theirs(member, values)[row]))
+        return result
 
     def _allowed_in_products(self, block: _Block, row: Size) -> Expr:
         """The error in a row's products by the keys, which becomes a relative one in a weight."""
@@ -212,7 +259,8 @@ class _HeadWriter:
         if step.first_key == 0 and step.query not in axes_of(step.end_key):
             return 0, block.keys
         first, end = substitute(limits, {step.query: block.first_query + row})
-        start = 0 if first == 0 else code.index(minimum(first - block.first_key, block.keys))
+        skipped = 0 if first == 0 else maximum(first - block.first_key, 0)
+        start = code.index(minimum(skipped, block.keys))
         return start, code.index(maximum(minimum(end - block.first_key, block.keys) - start, 0))
 
     def _score_of(self, block: _Block, product: Expr, row: Size, key: Size) -> Expr:
@@ -276,15 +324,15 @@ class _HeadWriter:
         terms = lift(step.depth.extent + 1, self.dtype)  # one more covers the rounding
         return largest_query * self.largest_key * terms
 
-    def _weigh(self, block: _Block, i: Size) -> Expr:
-        """Turns a row of scores into weights. Returns the factor that they still lack."""
+    def _weigh(self, whole: _Block, block: _Block, i: Size) -> Expr:
+        """Turns a row's exponentials into weights. Returns the factor that they still lack."""
         code, step = self.code, self.step
         start, length = self._visible(block, i)
-        row = self.scores + i * self.pitch
-        total = exponentiate(code, row + start, length, self.peaks[i])
+        row, total = self.scores + i * self.pitch, self._of_team("add", self.totals, i)
         if sink := self._sink(block, i):
-            total = total + apply("exp_nonpositive", sink - self.peaks[i])
-        scale = code.variable(guarded(below(0, length), 1.0 / total, 1))
+            total = total + apply("exp_nonpositive", sink - self._of_team("max", self.peaks, i))
+        sees_any = below(0, self._visible(whole, i)[1])
+        scale = code.variable(guarded(sees_any, 1.0 / total, 1))
         if step.probability is not accumulator(self.dtype):
             at = {step.query: block.first_query + i}
             probability = substitute(step.probability, at)

@@ -8,10 +8,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.cpu.matmul.microkernel import Tile
-from tvm_ep.compiler.ir.sizes import Size, ceildiv, maximum, minimum, round_up
+from tvm_ep.compiler.ir.expr import Expr, Pointer, below, lift, where
+from tvm_ep.compiler.ir.sizes import Size, bounds, ceildiv, maximum, minimum, round_up
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
+
+_SECTIONS_OF_A_TASK = 4  # with which the tasks' shares differ by a quarter at most
+_SHORTEST_SECTION = 2048  # bytes
+_COST_OF_A_ROUND = 12288  # in the bytes of a panel that arrive from memory meanwhile
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,66 @@ def shared_blocks(
         batch, block = index[::order]
         first = code.index(block * height)
         yield Block(batch, first, code.index(minimum(height, rows - first)), start, count)
+
+
+@dataclass(frozen=True)
+class Sections:
+    """Cuts the depth of a one-row product whose panels are too few to share evenly.
+
+    Each section of each panel is then multiplied on its own. In a second round, one task adds them
+    up and finishes the row. So the last bits of such a sum depend on the number of tasks.
+    """
+
+    code: CodeWriter
+    count: Size  # of each panel; 1 if the depth is not cut
+    width: int
+    sums: Pointer  # this task's room for some sections' sums
+    task: Size
+
+    @staticmethod
+    def of(code: CodeWriter, tile: Tile, rows: Size, depth: Size, columns: Size) -> Sections:
+        """In the second round, it leaves `code` with a single task."""
+        panels, chunks = ceildiv(columns, tile.width), tile.format.chunks(depth)
+        size = chunks * tile.chunk_bytes
+        if bounds(rows)[0] > 1 or bounds(size)[1] <= _COST_OF_A_ROUND:
+            return Sections(code, 1, tile.width, Pointer(0, tile.dtype), 0)
+        wait = -panels % code.tasks * size // code.tasks  # of a task, for the slowest
+        pays = below(rows, 2) & below(_COST_OF_A_ROUND, wait)
+        wanted = minimum(
+            ceildiv(_SECTIONS_OF_A_TASK * code.tasks, panels), size // _SHORTEST_SECTION
+        )
+        length = code.index(ceildiv(chunks, maximum(wanted, 1)))
+        count = code.integer(where(pays, lift(ceildiv(chunks, length)), 1))
+        with code.when(below(1, count)):
+            code.ask_for_rounds(2, 1)
+        code.tasks, code.pieces = (
+            code.integer(where(below(code.round, 1), lift(n), 1)) for n in (code.tasks, code.pieces)
+        )
+        sums = code.scratch(tile.dtype, 2 * _SECTIONS_OF_A_TASK * tile.width)
+        return Sections(code, count, tile.width, sums, code.task)
+
+    @property
+    def in_this_round(self) -> Size:
+        """Into how many units of work each panel is cut."""
+        if self.count == 1:
+            return 1
+        return self.code.integer(where(below(self.code.round, 1), lift(self.count), 1))
+
+    @property
+    def are_adding_up(self) -> Expr:
+        return below(0, 0 if self.count == 1 else self.code.round)
+
+    def sums_of(self, unit: Size) -> Pointer:
+        """Where the sums of a section lie. Those of a panel are numbered in a row."""
+        task, place = unit // (2 * _SECTIONS_OF_A_TASK), unit % (2 * _SECTIONS_OF_A_TASK)
+        return self.code.in_other_scratch(task - self.task, self.sums + place * self.width)
+
+    def add_up(self, panel: Size, total: Pointer) -> None:
+        code = self.code
+        with code.loop(self.count) as number:
+            sums = self.sums_of(panel * self.count + number)
+            for j in code.vectors(self.width):
+                code.store(total[j], where(below(number, 1), sums[j], total[j] + sums[j]))
 
 
 def panel_columns(tile: Tile, columns: Size, panel: Size) -> tuple[Size, Size]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from tvm_ep.compiler.backend import Knobs, Schedule
 from tvm_ep.compiler.cpu.epilogue import finish
 from tvm_ep.compiler.cpu.formats.format import Format, RowTable
-from tvm_ep.compiler.cpu.matmul.blocking import Block, panel_columns, shared_blocks
+from tvm_ep.compiler.cpu.matmul.blocking import Block, Sections, panel_columns, shared_blocks
 from tvm_ep.compiler.cpu.matmul.microkernel import Span, Tile
 from tvm_ep.compiler.cpu.matmul.operands import Rows, start_of
 from tvm_ep.compiler.cpu.matmul.prepacked import Prepacked, Upcoming
@@ -37,6 +37,7 @@ from tvm_ep.compiler.ir.quantised import Quantised
 from tvm_ep.compiler.ir.sizes import (
     Size,
     bounds,
+    ceildiv,
     maximum,
     minimum,
     stride,
@@ -135,7 +136,11 @@ class Gemm(ProductSchedule):
         pointers = code.scratch("int64", product.tap.extent * block)
         sums = code.scratch(tile.dtype, block * tile.width)
         start = start_of(code, product.left, product.inside_input, product.padding)
-        extents = product.batch.extent, product.row.extent, block, columns
+        all_rows = product.batch.extent * product.row.extent * product.tap.extent
+        sections = Sections.of(code, tile, all_rows, product.depth.extent, columns)
+        cuts = sections.in_this_round
+        units = columns if cuts == 1 else ceildiv(columns, tile.width) * cuts * tile.width
+        extents = product.batch.extent, product.row.extent, block, units
         # The groups or phases of a convolution lie side by side in each row.
         blocks = shared_blocks(
             code, tile, *extents, batches_share_rows=self.has_weights, split_runs=True
@@ -148,15 +153,26 @@ class Gemm(ProductSchedule):
             table = RowTable(pointers, run.rows, product.depth.extent, product.tap.extent, block)
             rows = operand.examine(code, Rows(table, sums, tile.width))
             next_block = self._next_block(code, product, run)
-            with code.loop(run.panels, run.first_panel) as panel:
-                upcoming = next_block.during(code, panel - run.first_panel, run.panels)
+            with code.loop(run.panels, run.first_panel) as unit:
+                upcoming = next_block.during(code, unit - run.first_panel, run.panels)
+                panel = code.index(unit // cuts)
                 first, count = panel_columns(tile, columns, panel)
                 is_stored, place, pitch = self._place_of_sums(
                     code, product, run, first, count, sums
                 )
-                own = dataclasses.replace(rows, sums=place, pitch=pitch)
-                operand.multiply(code, own, (panel * tile.width, tile.width), upcoming)
-                with code.when(~is_stored), code.loop(run.rows) as i:
+                is_cut = below(1, cuts)
+                if cuts != 1:
+                    address = where(is_cut, lift(sections.sums_of(unit).address), place.address)
+                    place = Pointer(code.integer(address), place.dtype)
+                    with code.when(sections.are_adding_up):
+                        sections.add_up(panel, place)
+                with code.when(~sections.are_adding_up):
+                    own, span = (
+                        dataclasses.replace(rows, sums=place, pitch=pitch),
+                        panel * tile.width,
+                    )
+                    operand.multiply(code, own, (span, tile.width), upcoming, (unit % cuts, cuts))
+                with code.when(~is_stored & ~is_cut), code.loop(run.rows) as i:
                     at = {product.batch: run.batch, product.row: run.first + i}
                     with code.when(substitute(product.is_stored, at)):
                         for j in code.vectors(count, code.width_for(product.value, count)):

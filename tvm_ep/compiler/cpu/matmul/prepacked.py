@@ -71,9 +71,14 @@ class Prepacked(Operand):
         return Span(address_of(self.first.element) + number * size, size)
 
     def multiply(
-        self, code: CodeWriter, rows: Rows, columns: Range, upcoming: Upcoming = _next_part
+        self,
+        code: CodeWriter,
+        rows: Rows,
+        columns: Range,
+        upcoming: Upcoming = _next_part,
+        section: tuple[Size, Size] = (0, 1),
     ) -> None:
-        """The rows span the whole depth."""
+        """The rows span the whole depth. Of a single row, `section` may pick one of so many."""
         width = self.tile.width
         with code.loop(ceildiv(columns[1], width)) as number:
             panel = self.panel(rows, columns[0] // width + number).address
@@ -81,27 +86,33 @@ class Prepacked(Operand):
             for way in rows.ways or [Way(self.tile.format)]:
                 tile = self.tile.in_format(code.target, way.format)
                 with code.when(way.is_taken):
-                    self._in_parts(code, tile, own, panel, upcoming)
+                    self._in_parts(code, tile, own, panel, upcoming, section)
                     if way.complete:
-                        way.complete(tile.cursor(code, (), panel), own.sums, own.pitch)
+                        with code.when(below(section[0], 1)):
+                            way.complete(tile.cursor(code, (), panel), own.sums, own.pitch)
 
     def _in_parts(
-        self, code: CodeWriter, tile: Tile, rows: Rows, panel: Size, upcoming: Upcoming
+        self,
+        code: CodeWriter,
+        tile: Tile,
+        rows: Rows,
+        panel: Size,
+        upcoming: Upcoming,
+        section: tuple[Size, Size],
     ) -> None:
         """Takes a panel in parts: several short taps at once, or a long one in pieces."""
         table, taps = rows.table, rows.table.taps
         chunks = tile.format.chunks(table.depth)
-        is_reused = minimum(
-            rows.count - 1, 1
-        )  # a single row reads a panel once, and best in one go
+        # A single row reads a panel once, and best in one go.
+        is_reused, (first, sections) = minimum(rows.count - 1, 1), section
         pieces = maximum(ceildiv(chunks, self.depth_block), 1)
         pieces = pieces if pieces == 1 else code.index(maximum(pieces * is_reused, 1))
-        piece = code.index(ceildiv(chunks, pieces))
+        piece = code.index(ceildiv(chunks, pieces * sections))
         bundle = max(self.depth_block // chunks, 1) if isinstance(chunks, int) and chunks else 1
         groups = maximum(ceildiv(taps, bundle), 1)
         end = address_of(self.stack_start.element) + self.stack_bytes
         with code.loop(groups) as group, code.loop(pieces) as part:
-            tap, done = group * bundle, part * piece
+            tap, done = group * bundle, (first + part) * piece
             start = panel + (tap * chunks + done) * tile.chunk_bytes
             following = Span(start, minimum(bundle, taps) * piece * tile.chunk_bytes).following(end)
             own_taps, count = minimum(bundle, taps - tap), minimum(piece, chunks - done)

@@ -81,6 +81,12 @@ EXPORT size_t tvm_ep_trace_tasks(TraceRow *rows, size_t room) {
 
 /* ---- Turns ---- */
 
+/* The tasks of the next turn, or 0 after the last. */
+static int64_t tasks_to_come(const Launch *launch) {
+  const Call *call = launch->call;
+  return !call ? 0 : launch->round == 0 ? call->tasks : at_least_one(call->later_tasks);
+}
+
 static void run_task(Launch *launch, int64_t task) {
   host_call(launch->queue->entry->task, (intptr_t)launch->call, task, (intptr_t)launch->tasks,
             launch->round);
@@ -110,7 +116,7 @@ static void end_round(Launch *launch) {
 
 /* A kernel with one task needs no turn. It runs where its inputs were last written. */
 static void run_lone_tasks(Launch *launch) {
-  while (launch->call && launch->call->tasks == 1) {
+  while (tasks_to_come(launch) == 1) {
     run_task(launch, 0);
     end_round(launch);
   }
@@ -134,7 +140,7 @@ static bool try_task(Launch *launch, uint64_t turn, int64_t task) {
   if (atomic_fetch_add_explicit(&launch->finished, 1, memory_order_acq_rel) + 1 == tasks_of(turn)) {
     end_round(launch);
     run_lone_tasks(launch);
-    open_turn(launch, launch->call && !launch->has_lost_a_worker ? launch->call->tasks : 0);
+    open_turn(launch, launch->has_lost_a_worker ? 0 : tasks_to_come(launch));
   }
   return true;
 }
@@ -185,7 +191,7 @@ static void work(void *argument, size_t worker) {
 
 static void trace_turns(Launch *launch, int64_t workers) {
   for (; launch->call; run_lone_tasks(launch)) {
-    for (int64_t task = 0, start = nanoseconds(), end; task < launch->call->tasks; task++) {
+    for (int64_t task = 0, start = nanoseconds(), end; task < tasks_to_come(launch); task++) {
       run_task(launch, task);
       end = nanoseconds();
       if (trace.count < trace.room) trace.rows[trace.count++] = (TraceRow){workers, task, start, end};
@@ -246,7 +252,7 @@ void queue_run(Queue *queue) {
   if (launch.call && trace.rows) trace_turns(&launch, tasks);
   while (launch.call && queue->outcome == FINISHED) {
     launch.has_lost_a_worker = false;
-    open_turn(&launch, launch.call->tasks);
+    open_turn(&launch, tasks_to_come(&launch));
     if (!services->run_workers(services->run, work, launch.workers, &launch))
       queue->outcome = NOT_LAUNCHED;
   }

@@ -97,7 +97,7 @@ typedef struct {
 
 /* One use of a kernel, as `CallField` in runtime/program/program.py. Its arguments follow it. */
 typedef struct Call {
-  int64_t kernel, tasks, work, *timing, pieces, rounds;
+  int64_t kernel, tasks, work, *timing, pieces, rounds, later_tasks;
   struct Call *next;
 } Call;
 
