@@ -38,9 +38,8 @@ _REFUSALS = {
     "Cubic `GridSample`": 'GridSample<mode="cubic">(x, x)',
     "`DFT` or `STFT` of a free length": "DFT(x)",
     "`DFT` or `STFT` of over 32,768 points, or with a prime factor over 128": "DFT(signal)",
-    "`TopK` with a large or unknown k": "TopK(x, number)",
     "Dilated depthwise `ConvTranspose`": "ConvTranspose<group=32, dilations=[2, 2]>(x, kernel)",
-    "`Exp` and `Tanh` of large float64 tensors": "Tanh(wide)",
+    "`Tanh` of large float64 tensors": "Tanh(wide)",
     "`Mod` of large float tensors": "Mod<fmod=1>(x, x)",
     "`auto_pad` with dilation": 'Conv<auto_pad="SAME_UPPER", dilations=[2, 2]>(x, kernel)',
     "`auto_pad` with a stride far longer than the kernel": (

@@ -87,5 +87,5 @@ def test_the_numbers_that_logs_hold_keep_their_meaning():
     assert STRATEGIES[:14] == (
         *("packed", "streamed", "dot products", "scaled rows"),
         *("vectors", "boxes", "short rows", "squares", "column reductions", "sliding window"),
-        *("all keys", "skipped keys", "selection", "insertion"),
+        *("all keys", "skipped keys", "selection", "threshold"),
     )

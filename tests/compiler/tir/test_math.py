@@ -55,3 +55,12 @@ def largest_errors(x, target):
 def test_each_function_is_within_its_bound(target):
     errors = largest_errors(arguments(), target)
     assert {name: e for name, e in errors.items() if not e <= FUNCTIONS[name][1]} == {}
+
+
+@pytest.mark.parametrize("target", sorted(set(TARGETS)))
+def test_exp_of_float64_is_within_two_units_of_the_last_place(target):
+    special = [0.0, -0.0, np.inf, -np.inf, np.nan, 709.78, 709.79, -745.1, -745.2, 1e-300]
+    x = np.concatenate([np.linspace(-750, 715, 100_001), special])
+    session = tvm_session(parse("g (double[n] x) => (y) { y = Exp(x) }"), target=target)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(session.run(None, {"x": x})[0], np.exp(x), 4.5e-16, 5e-324)

@@ -6,7 +6,7 @@ from tvm_ep.compiler.backend import Kernel, Schedule
 from tvm_ep.compiler.cpu import recurrent, top_k, zero_points
 from tvm_ep.compiler.cpu.attention import attention
 from tvm_ep.compiler.cpu.attention.softmax import RowSoftmax
-from tvm_ep.compiler.cpu.convolution import channel_order, convolution
+from tvm_ep.compiler.cpu.convolution import channel_order, convolution, transposed
 from tvm_ep.compiler.cpu.declining import reason_to_decline
 from tvm_ep.compiler.cpu.linear_attention import StripsThroughTime
 from tvm_ep.compiler.cpu.loops import loops
@@ -70,8 +70,8 @@ class CpuBackend:
 def _by_algorithm(operation: TensorOperation) -> Tensor:
     shape = operation.result.shape
     match operation:
-        case MatMul(left=a, right=b, exact=None):
-            return matmul.multiply(a, b, shape)
+        case MatMul(left=a, right=b, exact=None, needed_rows=needed):
+            return matmul.multiply(a, b, shape, needed)
         case MatMul(left=a, right=b, exact=Exact() as exact):
             return zero_points.multiply(a, b, exact, shape)
         case BlockedMatMul(left=a, weights=weights):
@@ -85,5 +85,5 @@ def _by_algorithm(operation: TensorOperation) -> Tensor:
         ):
             return zero_points.convolve(x, w, exact, windows, groups)
         case TransposedConvolution(image=x, weights=w, windows=windows, groups=groups):
-            return convolution.convolve_transposed(x, w, windows, groups)
+            return transposed.convolve(x, w, windows, groups)
     raise NotImplementedError(type(operation).__name__)

@@ -20,7 +20,7 @@ from tvm_ep.compiler.cpu.matmul.prepacked import Prepacked
 from tvm_ep.compiler.cpu.target import current_target
 from tvm_ep.compiler.cpu.teams import Team, in_teams
 from tvm_ep.compiler.ir.computation import Row
-from tvm_ep.compiler.ir.expr import Expr, Pointer, address_of, const, fill, lift, where
+from tvm_ep.compiler.ir.expr import Expr, Pointer, address_of, const, fill, lift, reduce, where
 from tvm_ep.compiler.ir.recurrence import Recurrence, Stage
 from tvm_ep.compiler.ir.sizes import Size, ceildiv, maximum, minimum, round_up
 from tvm_ep.compiler.ir.term import substitute
@@ -87,6 +87,7 @@ class TimeLoop(Schedule[Recurrence]):
             run = _Run(code, team, own, schedule, first, rows, states, gates, pitch)
             with team.in_round(0):
                 run.start()
+            longest = code.variable(run.longest())
             # A team's round holds the update of one stage, and the product of the next.
             start = code.index(maximum(code.round - 1, 0) // count)
             end = minimum(code.round // count + 1, layer.time.extent)
@@ -95,7 +96,7 @@ class TimeLoop(Schedule[Recurrence]):
                 time = code.index(turn + own.is_reversed * (layer.time.extent - 1 - 2 * turn))
                 for number, stage in enumerate(own.stages):
                     now = run.gates_in(turn * count + number)
-                    with team.in_round(turn * count + number):
+                    with team.in_round(turn * count + number), code.when(lift(time) < longest):
                         now.multiply(number, tables[stage.source], turn)
                     with team.in_round(turn * count + number + 1):
                         now.update(stage, time, is_last=stage is own.stages[-1])
@@ -125,6 +126,10 @@ class _Run:
 
     def _state(self, number: int, row: Size, unit: Size) -> Expr:
         return self.states[number][row * self.layer.unit.extent + unit]
+
+    def longest(self) -> Expr:
+        """The length of the longest sequence. Nothing is multiplied at a later time."""
+        return reduce("max", [self.rows], lambda row: self._at(self.layer.length, row))
 
     def start(self) -> None:
         with self.code.loop(self.rows) as row:

@@ -35,6 +35,7 @@ class MatMul(TensorOperation):
     left: Tensor
     right: Tensor
     exact: Exact | None = None
+    needed_rows: Tensor | None = None  # a count, beyond which nothing reads the result's rows
 
 
 @dataclass(frozen=True)
@@ -98,14 +99,16 @@ def as_product(a: Tensor, b: Tensor, result: Tensor) -> Product:
     return Product(result[(*index, column)], accumulator(result.dtype), *axes, *operands)
 
 
-def matmul(a: Tensor, b: Tensor, exact: Exact | None = None) -> Tensor:
+def matmul(
+    a: Tensor, b: Tensor, exact: Exact | None = None, needed_rows: Tensor | None = None
+) -> Tensor:
     sizes().same(a.shape[-1], b.shape[-2], "the inner dimensions")
     stack = sizes().broadcast(a.shape[:-2], b.shape[:-2])
     y = Tensor((*stack, a.shape[-2], b.shape[-1]), "int32" if exact else a.dtype)
     for zero in (exact.left_zero, exact.right_zero) if exact else ():
         for ours, theirs in zip(y.shape, sizes().broadcast(y.shape, zero.shape), strict=True):
             sizes().same(ours, theirs, "the sizes of a zero point and the product")
-    current().add(MatMul(*MatMul.into(y), a, b, exact))
+    current().add(MatMul(*MatMul.into(y), a, b, exact, needed_rows))
     return y
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from tvm_ep.compiler.ir.computation import Computation
-from tvm_ep.compiler.ir.expr import Expr
+from tvm_ep.compiler.ir.computation import Computation, Row
+from tvm_ep.compiler.ir.expr import Expr, accumulator
 from tvm_ep.compiler.ir.graph import Tensor, current
 from tvm_ep.compiler.ir.sizes import Axis, Size, product, unravel
 
@@ -11,8 +11,9 @@ from tvm_ep.compiler.ir.sizes import Axis, Size, product, unravel
 @dataclass(frozen=True)
 class TopK(Computation):
     position_store: Expr
+    candidates: Row
     row: Axis
-    column: Axis  # of `value`, the candidate
+    column: Axis  # of the candidates
     place: Axis  # of the two stores
     largest: bool
 
@@ -30,5 +31,6 @@ def top_k_of_rows(x: Tensor, k: Size, largest: bool) -> tuple[Tensor, Tensor]:
     outer = unravel(row, x.shape[:-1])
     values, positions = (Tensor((*x.shape[:-1], k), dtype) for dtype in (x.dtype, "int64"))
     at = (*outer, place)
-    current().add(TopK(values[at], x[(*outer, column)], positions[at], row, column, place, largest))
+    stores, candidates = (values[at], accumulator(x.dtype), positions[at]), x[(*outer, column)]
+    current().add(TopK(*stores, Row(candidates, column), row, column, place, largest))
     return values, positions

@@ -24,6 +24,8 @@ from tvm_ep.compiler.ir.expr import (
 
 _LN2_HIGH = 0.693359375  # few enough bits that a multiple of it is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_LN2_HIGH_OF_FLOAT64, _LN2_LOW_OF_FLOAT64 = 0.6931471803691238, 1.9082149292705877e-10
+_ROUNDER_OF_FLOAT64 = 1.5 * 2**52
 
 _EXPM1 = (1.0, 0.499999982, 0.166665435, 0.0416672004, 0.00836653816, 0.00138825179)
 _EXP = (1.0, 0.999999705, 0.499991461, 0.166676401, 0.0418983901, 0.0082902293)
@@ -99,6 +101,19 @@ def exp_nonpositive(x: Expr) -> Expr:
     """exp(x) for x <= 0, as in a softmax. What would be subnormal, and so slow, is 0."""
     fraction, scale = _factors_of_exp(x)
     return where(x < -87.0, 0.0, fraction * scale)
+
+
+def exp_of_float64(x: Expr) -> Expr:
+    """Taylor's series, since a rest of at most ln(2) / 2 needs only 14 terms of it."""
+    x = clamp(x, -746.0, 710.0)
+    shifted = fma(x, 1 / math.log(2), _ROUNDER_OF_FLOAT64)
+    whole = shifted - _ROUNDER_OF_FLOAT64
+    rest = fma(whole, -_LN2_LOW_OF_FLOAT64, fma(whole, -_LN2_HIGH_OF_FLOAT64, x))
+    result = _polynomial(rest, [1 / math.factorial(power) for power in range(14)])
+    exponent = shifted.reinterpret("int64").astype("int32")
+    for part in (exponent >> 1, exponent - (exponent >> 1)):  # So it overflows only if it must.
+        result *= ((part + 1023).astype("int64") << 52).reinterpret("float64")
+    return result
 
 
 def expm1(x: Expr) -> Expr:
@@ -196,6 +211,11 @@ def expand(name: str, args: Sequence[Expr]) -> Expr:
         return spelt_out_level(*args)
     if x.dtype == "float32" and name in POLYNOMIALS:
         return POLYNOMIALS[name](by_reciprocals(x) if name in ("erf", "tanh") else x)
+    if x.dtype == "float64" and name == "exp":
+        return exp_of_float64(x)
+    if x.dtype == "float64" and name == "exp_nonpositive":  # A subnormal result would be slow.
+        is_tiny = x < -708.0
+        return where(is_tiny, 0.0, exp_of_float64(where(is_tiny, 0.0, x)))
     if name == "sigmoid":
         return 1.0 / (apply("exp", -x) + 1.0)
-    return node(Call, x.dtype, "exp" if name == "exp_nonpositive" else name, "", tuple(args))
+    return node(Call, x.dtype, name, "", tuple(args))

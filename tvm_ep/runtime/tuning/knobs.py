@@ -3,7 +3,8 @@
 STRATEGIES = (
     *("packed", "streamed", "dot products", "scaled rows"),
     *("vectors", "boxes", "short rows", "squares", "column reductions", "sliding window"),
-    *("all keys", "skipped keys", "selection", "insertion"),
+    *("all keys", "skipped keys", "selection", "threshold"),
+    "skipped taps",
 )
 """What the values of the knob "strategy" stand for. Logs hold numbers, so add at the end."""
 
@@ -16,6 +17,7 @@ _GEMM = {
     "depth_block": (64, 128, 256, 512, 1024, 2048),
     **_SPLIT,
     "planes": (0, 1),  # of a convolution: whether its channels stay in planes, or come last
+    "spread": (0, 1),  # of a transposed one: whether each input meets all its taps at once
     **_STRATEGY,
     **_OPERANDS,
 }
@@ -43,7 +45,7 @@ SPACES: dict[str, dict[str, tuple[int, ...]]] = {
     "partition": {"on_ort": (0, 1)},
 }
 
-LARGE_CHOICES = ("strategy", "planes", "outputs", "operands", "few_queries", "task_size")
+LARGE_CHOICES = ("strategy", "planes", "spread", "outputs", "operands", "few_queries", "task_size")
 """Of an algorithm, an instruction or a split. The other knobs only size tiles, and gain less."""
 
 FOR_ONE_THREAD_COUNT = ("task_size", "on_ort")

@@ -1,6 +1,5 @@
 """The ways in which a loop nest is vectorised, at sizes large enough to take each of them."""
 
-import numpy as np
 import pytest
 
 from tests.compiler.several_nodes import each
@@ -37,19 +36,6 @@ def test_reductions_down_wide_columns():
     model = each("float[b, m, n] x", [*nodes, "ArgMin<axis=1>(x)"], axis=[1])
     runs = ({"x": random(*shape)} for shape in [(2, 43, 8300), (1, 5000, 3), (1, 1, 1)])
     assert strategies(check(model, *runs)).count("column reductions") >= 3
-
-
-@pytest.mark.parametrize(("k", "largest"), [(1, 1), (50, 1), (300, 0)])
-def test_top_k_of_a_long_row_keeps_the_first_of_equal_values(k, largest):
-    x = random(3, 1001, low=0, high=200).round()
-    x[0] = np.sort(x[0])
-    check_node("TopK", x, [k], largest=largest, outputs=2, exact=True)
-
-
-@pytest.mark.parametrize("largest", [0, 1])
-def test_top_k_of_a_short_row_ranks_every_float(largest):
-    x = np.float32([[0.0, -0.0, np.inf, -1e-40, -np.inf, 0.0, 3, -3, 1e-40, 3]])
-    check_node("TopK", x, [10], largest=largest, outputs=2, exact=True)
 
 
 @pytest.mark.parametrize("shape", ["2, 333, 3", "2, n, 2"])

@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tvm_ep.compiler.backend import Knobs
-from tvm_ep.compiler.cpu.convolution import costs, planar, planar_phases
-from tvm_ep.compiler.cpu.convolution.convolution import transposed_workload_of, workload_of
+from tvm_ep.compiler.cpu.convolution import convolution, costs, planar, planar_phases, transposed
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, loads
 from tvm_ep.compiler.ir.loops import Loops
@@ -49,7 +48,7 @@ def in_planes(conv: costs.AnyConvolution) -> Tensor:
 
 
 def _workload(conv: costs.AnyConvolution) -> str:
-    key = workload_of if isinstance(conv, Convolution) else transposed_workload_of
+    key = convolution.workload_of if isinstance(conv, Convolution) else transposed.workload_of
     return key(conv.image, conv.weights, conv.windows, conv.groups)
 
 

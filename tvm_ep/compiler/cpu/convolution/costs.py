@@ -4,7 +4,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from tvm_ep.compiler.cpu.convolution import planar, planar_phases, winograd
+from tvm_ep.compiler.cpu.convolution import planar, planar_phases, transposed, winograd
+from tvm_ep.compiler.cpu.convolution.padding import share_of_work
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.graph import Tensor, current
 from tvm_ep.compiler.ir.products import Convolution, TransposedConvolution
@@ -22,14 +23,14 @@ _FINISHING_A_PIXEL, _FINISHING_A_LINE = 100, 60
 _PACKING = 60  # a weight that is not constant
 _TRANSFORMING = 16  # a point of a channel
 _INTERLEAVING = 10  # an output's phases
-_NARROWER = 0.6  # of the time in float32, with `matmul_precision`
+_IN_A_NARROW_FORMAT = 0.6  # of the time in float32, with `matmul_precision`
 _MOST_TAPS = 512
 _LONGEST_LIKELY_SIDE = 128
 _SIDE_BY_CHANNELS = 7168
 
 
 def _guess(size: Size) -> int:
-    """Of an image's side, from a guess at those of the partition's inputs."""
+    """The likely length of an image's side, from a guess at those of the partition's inputs."""
     return max(typical(size, current().once(_likely_side, _likely_side)), 1)
 
 
@@ -45,7 +46,7 @@ def _batch(tensor: Tensor) -> int:
 
 
 def transposing(tensor: Tensor, target: Target) -> float:
-    """Of turning an image from one order into the other."""
+    """The cost of turning an image from one order into the other."""
     if tensor.rank < 3:
         return 0
     channels, *sides = (_guess(size) for size in tensor.shape[1:])
@@ -67,7 +68,7 @@ def can_be_planar(conv: AnyConvolution) -> bool:
 
 
 def _group_size(conv: AnyConvolution) -> tuple[int, int]:
-    """Its filters and channels."""
+    """The filters and the channels of one group."""
     first, second = conv.weights.static_shape[:2]
     pair = first // conv.groups, second
     return pair if isinstance(conv, Convolution) else pair[::-1]
@@ -121,17 +122,21 @@ def with_channels_last(conv: AnyConvolution, target: Target) -> float:
     pixels, taps = _batch(conv.image) * math.prod(sides), math.prod(w.static_shape[2:])
     lanes = target.lanes() // (2 if target.splits_vectors else 1)
     packing = 0 if w.recipe else _PACKING * math.prod(w.static_shape)
+    share = share_of_work(conv.windows) if isinstance(conv, Convolution) else 1
     if isinstance(conv, TransposedConvolution):
         taps = math.prod(-(-each.taps // each.stride) for each in conv.windows)
+        by_phases, spread = transposed.costs_of(conv.image, w, conv.windows, conv.groups)
+        if spread < by_phases:
+            return _batch(conv.image) * conv.groups * math.ceil(filters / lanes) * lanes * spread
     elif channels == 1 and conv.groups > 1:
         width = math.ceil(conv.groups * filters / lanes) * lanes
         repeating = conv.groups * filters * _TRANSPOSING * (filters > 1)
         # Dilated taps share few of their loads.
-        products = width * taps * 1.2 * math.sqrt(abs(conv.windows[-1].dilation))
+        products = share * width * taps * 1.2 * math.sqrt(abs(conv.windows[-1].dilation))
         return pixels * (products + _POINTING * taps / 2 + repeating) + packing
     width = math.ceil(filters / lanes) * lanes
     # A tile of one vector has a load for every multiply-add.
-    products = taps * channels * width * (1.3 if width <= target.lanes() else 1.05)
+    products = share * taps * channels * width * (1.3 if width <= target.lanes() else 1.05)
     if isinstance(conv, Convolution) and winograd.workload_of(w, conv.windows, conv.groups):
         transforms = winograd.best_transforms(w, conv.windows, conv.groups, None)
         if transforms:
@@ -139,5 +144,5 @@ def with_channels_last(conv: AnyConvolution, target: Target) -> float:
             points *= math.prod(each.size for each in transforms)
             products = points * (1.1 * channels * width + _TRANSFORMING * (channels + width))
     if current().settings.matmul_precision != "highest" and channels >= 32:
-        products *= _NARROWER
+        products *= _IN_A_NARROW_FORMAT
     return pixels * conv.groups * (products + taps * _POINTING + _FINISHING_A_PIXEL) + packing

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Schedule
+from tvm_ep.compiler.cpu.convolution.padding import share_inside
 from tvm_ep.compiler.cpu.epilogue import finish
 from tvm_ep.compiler.cpu.formats import dots
 from tvm_ep.compiler.cpu.formats.dots import Dot
@@ -16,7 +17,17 @@ from tvm_ep.compiler.cpu.matmul.operands import start_of
 from tvm_ep.compiler.cpu.target import current_target
 from tvm_ep.compiler.ir.computation import Computation, Row
 from tvm_ep.compiler.ir.dtypes import LONGEST_SUM
-from tvm_ep.compiler.ir.expr import Expr, Pointer, Read, Value, accumulator, const, inside, lift
+from tvm_ep.compiler.ir.expr import (
+    TRUE,
+    Expr,
+    Pointer,
+    Read,
+    Value,
+    accumulator,
+    const,
+    inside,
+    lift,
+)
 from tvm_ep.compiler.ir.graph import Tensor, current
 from tvm_ep.compiler.ir.sizes import Axis, Size, bounds, ceildiv, minimum, product, unravel
 from tvm_ep.compiler.ir.tensors import in_row_major, move_axis, reshape
@@ -30,6 +41,7 @@ MOST_TAPS = 32
 """Along the last axis, where they are unrolled."""
 
 _SUMS = 8  # independent vectors, which hides the latency of a multiply-add
+_WORTH_BRANCHING = 0.6  # the share of the taps on the image, below which the others are skipped
 _COST_OF_A_PASS = 16  # in multiply-adds
 
 
@@ -63,6 +75,7 @@ class DepthwiseConvolution(Computation):
 class Depthwise(Schedule[DepthwiseConvolution]):
     strategy = "depthwise"
     dot: Dot  # bytes take one for pairs, with nothing in the upper half
+    skips_padding: bool
 
     def work(self, conv: DepthwiseConvolution) -> Size:
         return conv.flops + product(axis.extent for axis in conv.nest) * _COST_OF_A_PASS
@@ -77,25 +90,30 @@ class Depthwise(Schedule[DepthwiseConvolution]):
         reach = (length - 1) * window.stride + (window.taps - 1) * window.dilation + 1
         sums = code.scratch(self.dot.accumulator, length * channels)
         table = code.scratch("int64", conv.line_tap.extent * reach)
-        start = start_of(code, conv.pixel, conv.inside_input, conv.padding)
+        start, outside = start_of(code, conv.pixel, conv.inside_input, conv.padding)
         zeros = [const(0, sums.dtype)] * length
         is_long = bounds(conv.line_tap.extent * window.taps)[1] > LONGEST_SUM
+
+        def is_needed(line: Size, tap: Size) -> Expr:
+            at = {conv.line: line, conv.line_tap: tap, conv.column: window.before}
+            return substitute(conv.inside_input, at) if self.skips_padding else TRUE
+
         runs = code.shared([conv.line.extent], ceildiv(outputs, length))
         with (
             code.flushing_denormals(),
             runs as ((line,), first, count),
             code.loop(count, first) as run,
         ):
-            with code.loop(conv.line_tap.extent) as tap:
+            with code.loop(conv.line_tap.extent) as tap, code.when(is_needed(line, tap)):
                 for i in code.vectors(reach, code.lanes // 2):
                     column = run * length * window.stride + i
                     at = {conv.line: line, conv.line_tap: tap, conv.column: column}
                     code.store(table[tap * reach + i], substitute(start, at))
             for channel in code.vectors(channels, width):
                 totals = code.variables(zeros, channel)
-                with code.loop(conv.line_tap.extent) as tap:
+                with code.loop(conv.line_tap.extent) as tap, code.when(is_needed(line, tap)):
                     own = code.variables(zeros, channel) if is_long else totals
-                    self._add_line(code, conv, own, table + tap * reach, tap, channel)
+                    self._add_line(code, conv, own, table + tap * reach, tap, channel, outside)
                     for total, part in zip(totals, own, strict=True) if is_long else ():
                         code.assign(total, total + part)
                 for i, total in enumerate(totals):
@@ -113,11 +131,13 @@ class Depthwise(Schedule[DepthwiseConvolution]):
         table: Pointer,
         line_tap: Size,
         channel: Size,
+        outside: Size,
     ) -> None:
         window, packed = conv.window, Read.of(conv.weights.element).pointer
         taps = range(window.taps)
         places = ((line_tap * window.taps + tap) * conv.channel.extent + channel for tap in taps)
-        weights = code.variables([packed[place] for place in places])
+        weights = [packed[place] for place in places]
+        weights = weights if self.skips_padding else code.variables(weights)
         lanes = code.width_of(totals[0])
         dot = self.dot if lanes == code.lanes else dots.multiply_add(self.dot.accumulator)
         uses = collections.defaultdict(list)
@@ -125,9 +145,10 @@ class Depthwise(Schedule[DepthwiseConvolution]):
             uses[i * window.stride + tap * window.dilation].append((total, weights[tap]))
         for column in sorted(uses):
             pixels = Pointer(code.integer(table[column]), conv.pixel.element.dtype)
-            pixel = code.variable(pixels[channel].astype(self.dot.word))
-            for total, weight in uses[column]:
-                code.assign(total, dot.add(pixel, weight, total, lanes))
+            with code.when(~lift(pixels.address).equals(outside) if self.skips_padding else TRUE):
+                pixel = code.variable(pixels[channel].astype(self.dot.word))
+                for total, weight in uses[column]:
+                    code.assign(total, dot.add(pixel, weight, total, lanes))
 
 
 def convolve(x: Tensor, w: Tensor, windows: Sequence[Window], padding: Value) -> Tensor:
@@ -150,6 +171,8 @@ def convolve(x: Tensor, w: Tensor, windows: Sequence[Window], padding: Value) ->
         dot = dots.for_integers(current_target(), range(256), range(-255, 256))
         dot = dot if dot.intrinsics else dots.multiply_add(w.dtype)
     store = y[(image, channel, *outputs, output)]
+    # A branch for each column costs about as much as a few taps. Bytes are not padded with zeros.
+    skips_padding = x.dtype != "uint8" and share_inside(windows) < _WORTH_BRANCHING
     conv = DepthwiseConvolution(store, accumulator(y.dtype), *axes, last, *operands, lift(padding))
-    current().add(conv, Depthwise(dot))
+    current().add(conv, Depthwise(dot, skips_padding))
     return y

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tvm_ep.compiler.backend import Knobs, describe
+from tvm_ep.compiler.cpu.convolution.padding import share_of_work
 from tvm_ep.compiler.cpu.convolution.toom_cook import Transform, WholeTransform, largest_exact_sum
 from tvm_ep.compiler.cpu.convolution.winograd_check import bounds_of, tiles_of_a_check
 from tvm_ep.compiler.cpu.convolution.winograd_kernels import (
@@ -140,7 +141,8 @@ def best_transforms(
         if not transforms:
             weights = math.prod(each.taps for each in windows) * filters * channels
             share = _WORTHWHILE_FOR_BYTES if w.dtype == "int8" else _WORTHWHILE
-            return share * weights * max(math.prod(extents), _COST_OF_A_WEIGHT)
+            pixels = math.prod(extents) * (share_of_work(windows) if w.dtype != "int8" else 1)
+            return share * weights * max(pixels, _COST_OF_A_WEIGHT)
         growth = math.prod(t.size / t.taps for t in transforms) * (2 if w.dtype == "int8" else 1)
         size = math.prod(w.static_shape) * DTYPES[w.dtype].bits // 8
         if growth > _MOST_GROWTH and size > _LARGE_WEIGHT:

@@ -117,7 +117,7 @@ class _BlockWriter:
         words = self.chunks * tile.format.row_chunk_bytes // 4
         self.pitch = round_up(words, 2 * code.lanes) + code.lanes  # so that rows share no cache set
         self.plane = block * self.pitch + code.lanes
-        self.start = start_of(code, conv.pixel, conv.inside_input, conv.padding)
+        self.start, _ = start_of(code, conv.pixel, conv.inside_input, conv.padding)
         self.pixels = code.scratch("int64", block * self.points)  # so no loop minds the border
         self.is_stored = code.scratch("int32", block * self.corners)
         self.inputs = code.scratch("float32", self.points * self.plane)

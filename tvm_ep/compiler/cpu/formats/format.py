@@ -58,6 +58,7 @@ class RowTable:
     depth: Size  # the elements behind each pointer
     taps: Size = 1
     room: Size = 0
+    zeros: Size = 0  # the address of the row of padding, if taps that point at it are to be skipped
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,7 @@ class GroupedByExpert(Schedule[ExpertProduct]):
         blocks, count = self._blocks(code, product, ends)
         pointers = code.scratch("int64", self.row_block)
         sums = code.scratch(tile.dtype, self.row_block * tile.width)
-        start = start_of(code, product.left, TRUE)
+        start, _ = start_of(code, product.left, TRUE)
         runs = code.shared([count], ceildiv(columns, tile.width), split_runs=True)
         with code.flushing_denormals(), runs as ((block,), first_panel, panels):
             expert, first, height = (code.integer(blocks[3 * block + i]) for i in range(3))

@@ -29,6 +29,7 @@ from tvm_ep.compiler.ir.expr import (
     address_of,
     below,
     lift,
+    reduce,
     where,
 )
 from tvm_ep.compiler.ir.graph import current
@@ -98,6 +99,18 @@ def _is_outer_product(product: Product) -> bool:
     return typical(_depth(product)) <= _THIN and typical(product.column.extent) >= _WIDE
 
 
+def _is_any_stored(product: Product, run: Block) -> Expr:
+    """Whether a block of rows is needed, where that depends on data."""
+    if not reads(product.is_stored):
+        return TRUE
+
+    def is_stored(i: Size) -> Expr:
+        at = {product.batch: run.batch, product.row: run.first + i}
+        return substitute(product.is_stored, at).astype("int32")
+
+    return reduce("max", [run.rows], is_stored) > 0
+
+
 def pitch_of_plain_result(product: Product) -> Size | None:
     """The stride of the result's rows, if the sums can go straight there, to save a copy."""
     offset, is_plain = Read.of(product.store).offset, isinstance(product.value, Accumulator)
@@ -107,7 +120,11 @@ def pitch_of_plain_result(product: Product) -> Size | None:
 
 
 def add_packed(
-    product: Product, format: Format, knobs: Knobs, levels: Quantised | None = None
+    product: Product,
+    format: Format,
+    knobs: Knobs,
+    levels: Quantised | None = None,
+    skips_taps: bool = False,
 ) -> None:
     """Adds a product to the graph, after the steps that bring its operands into that format.
 
@@ -121,7 +138,8 @@ def add_packed(
     matrices, taps = levels or right.tensor, product.tap.extent
     operand = Prepacked.of(tile, matrices, right.index[:-2], cached_lines, taps)
     row_block = _SHORT_ROW_BLOCK if _is_outer_product(product) else _ROW_BLOCK
-    schedule = Gemm(knobs.get("row_block") or row_block, operand, right.tensor.recipe is not None)
+    kind = SkippingGemm if skips_taps else Gemm
+    schedule = kind(knobs.get("row_block") or row_block, operand, right.tensor.recipe is not None)
     current().add(dataclasses.replace(product, right=operand.first), schedule)
 
 
@@ -135,22 +153,26 @@ class Gemm(ProductSchedule):
         tile, block, columns = self.operand.tile, self.row_block, product.column.extent
         pointers = code.scratch("int64", product.tap.extent * block)
         sums = code.scratch(tile.dtype, block * tile.width)
-        start = start_of(code, product.left, product.inside_input, product.padding)
+        start, outside = start_of(code, product.left, product.inside_input, product.padding)
         all_rows = product.batch.extent * product.row.extent * product.tap.extent
         sections = Sections.of(code, tile, all_rows, product.depth.extent, columns)
         cuts = sections.in_this_round
         units = columns if cuts == 1 else ceildiv(columns, tile.width) * cuts * tile.width
+        zeros = outside if isinstance(self, SkippingGemm) else 0
         extents = product.batch.extent, product.row.extent, block, units
         # The groups or phases of a convolution lie side by side in each row.
         blocks = shared_blocks(
             code, tile, *extents, batches_share_rows=self.has_weights, split_runs=True
         )
-        with code.flushing_denormals(self.has_weights and tile.dtype != "int32"), blocks as run:
+        flushing = code.flushing_denormals(self.has_weights and tile.dtype != "int32")
+        with flushing, blocks as run, code.when(_is_any_stored(product, run)):
             with code.loop(run.rows) as i, code.loop(product.tap.extent) as tap:
                 at = {product.batch: run.batch, product.row: run.first + i, product.tap: tap}
                 code.store(pointers[tap * block + i], substitute(start, at))
             operand = substitute(self.operand, {product.batch: run.batch})
-            table = RowTable(pointers, run.rows, product.depth.extent, product.tap.extent, block)
+            table = RowTable(
+                pointers, run.rows, product.depth.extent, product.tap.extent, block, zeros
+            )
             rows = operand.examine(code, Rows(table, sums, tile.width))
             next_block = self._next_block(code, product, run)
             with code.loop(run.panels, run.first_panel) as unit:
@@ -225,3 +247,10 @@ class Gemm(ProductSchedule):
             )
             spans.append(Span(start, code.index(maximum(end - start, 0))))
         return _NextBlock(below(run.first + run.rows, product.row.extent), spans)
+
+
+@dataclass(frozen=True)
+class SkippingGemm(Gemm):
+    """It leaves out a tap for each tile whose rows all lie in the padding there."""
+
+    strategy = "skipped taps"

@@ -10,11 +10,11 @@ from tvm_ep.compiler.cpu.formats.format import Format
 from tvm_ep.compiler.cpu.formats.level_blocks import LevelBlocks
 from tvm_ep.compiler.cpu.formats.widened_bytes import for_bytes
 from tvm_ep.compiler.cpu.matmul import streamed_gemm
-from tvm_ep.compiler.cpu.matmul.gemm import Gemm, add_packed
+from tvm_ep.compiler.cpu.matmul.gemm import Gemm, SkippingGemm, add_packed
 from tvm_ep.compiler.cpu.target import current_target
 from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.dtypes import DTYPES
-from tvm_ep.compiler.ir.expr import reduce
+from tvm_ep.compiler.ir.expr import TRUE, lift, reduce
 from tvm_ep.compiler.ir.graph import Tensor
 from tvm_ep.compiler.ir.products import Product, as_product
 from tvm_ep.compiler.ir.quantised import Quantised
@@ -39,17 +39,26 @@ _MOST_FOR_LOOPS = 16  # rows or columns, up to which the tuner may try plain loo
 _DEPTH_OF_A_DOT = 32  # below it, adding up a vector's lanes costs more than the idle ones
 
 
-def multiply(a: Tensor, b: Tensor, shape: Shape) -> Tensor:
+def multiply(a: Tensor, b: Tensor, shape: Shape, needed_rows: Tensor | None = None) -> Tensor:
     """The product of two stacks of matrices that broadcast. Bytes, in fours, give int32."""
     a = at_load(a)
     product = as_product(a, b, Tensor(shape, DTYPES[a.dtype].accumulator))
+    if needed_rows:
+        is_needed = lift(product.result_index[-2]) < needed_rows[()]
+        product = dataclasses.replace(product, is_stored=is_needed)
     knobs = Knobs.of(workload_of(product, a.dtype))
     return knobs.choose([*_by_loops(a, b, product), *_by_tiles(product, knobs)]) or product.result
 
 
-def add_product(product: Product, knobs: Knobs) -> Tensor:
+def add_product(product: Product, knobs: Knobs, is_mostly_padding: bool = False) -> Tensor:
     """Adds a convolution's product to the graph, in the way that suits it. Returns its result."""
-    knobs.choose(_by_tiles(product, knobs))
+
+    def add_skipping() -> None:
+        add_packed(product, _format(product, knobs), knobs, skips_taps=True)
+
+    can_skip = product.inside_input is not TRUE and product.left.element.is_float
+    skipping = Offer(SkippingGemm.strategy, add_skipping, is_mostly_padding) if can_skip else None
+    knobs.choose([skipping, *_by_tiles(product, knobs)])
     return product.result
 
 

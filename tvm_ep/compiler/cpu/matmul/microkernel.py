@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,7 +13,8 @@ import numpy as np
 from tvm_ep.compiler.cpu.formats.blocks import BlockFormat
 from tvm_ep.compiler.cpu.formats.format import Cursor, Format, Plain
 from tvm_ep.compiler.cpu.target import Target
-from tvm_ep.compiler.ir.expr import Expr, Pointer, below, const, lift, where
+from tvm_ep.compiler.ir.dtypes import LONGEST_SUM
+from tvm_ep.compiler.ir.expr import TRUE, Expr, Pointer, below, const, lift, where
 from tvm_ep.compiler.ir.sizes import Size, ceildiv, maximum, minimum, round_up
 
 if TYPE_CHECKING:
@@ -22,7 +24,6 @@ if TYPE_CHECKING:
 _MOST_ROWS = 8  # each needs a general register for its pointer
 _MOST_VECTORS = 4
 _SUMS_IN_FLIGHT = 8  # that hide the latency of a multiply-add
-_LONGEST_SUM = 256  # lines, whose roundings add up to at most 1.6e-5 of the terms
 _MOST_UNROLLED = 4
 _STREAMING_ROWS = 2  # or fewer use up a panel faster than it arrives from memory
 _STREAMING_DISTANCE = 2048  # bytes ahead
@@ -106,16 +107,20 @@ class Tile:
         skip_bytes: Size = 0,
         accumulate: Size = 0,
         prefetched: Sequence[Span] = (),
+        zeros: Size = 0,
     ) -> None:
         """Sets, or adds to, `rows` rows of `sums`. Meanwhile it fetches the spans.
 
         A row is `taps` runs of `chunks` chunks. Each run starts `skip_bytes` after its pointer.
+        `zeros` is the address of a run of zeros. A tile skips a tap at which all its rows are that.
         """
         stride = self.width if sums_stride is None else sums_stride
         left = (table.address, table_stride, skip_bytes, taps, chunks)
-        operands = _Operands(rows, *left, panel, sums.address, stride, accumulate)
+        operands = _Operands(rows, *left, panel, sums.address, stride, accumulate, zeros)
         code.call(
-            _Multiply(self, len(prefetched)), *operands, *(n for span in prefetched for n in span)
+            _Multiply(self, len(prefetched), skips_zeros=zeros != 0),
+            *operands,
+            *(n for span in prefetched for n in span),
         )
 
 
@@ -160,6 +165,7 @@ class _Operands(NamedTuple):
     sums: Size
     sums_stride: Size
     accumulate: Size
+    zeros: Size
 
 
 @dataclass(frozen=True)
@@ -168,6 +174,7 @@ class _Multiply:
 
     tile: Tile
     spans: int
+    skips_zeros: bool
 
     def emit(self, code: CodeWriter, *arguments: Size) -> None:
         count, tile, height = len(_Operands._fields), self.tile, self.tile.height
@@ -179,12 +186,16 @@ class _Multiply:
             Span(address, code.index(minimum(ceildiv(size, lines), code.target.cache_line_bytes)))
             for address, size in zip(spans[::2], spans[1::2], strict=True)
         ]
-        taps = code.index(maximum(_LONGEST_SUM // maximum(given.chunks, 1), 1))
+        taps = code.index(maximum(LONGEST_SUM // maximum(given.chunks, 1), 1))
         with code.loop(whole) as number:
-            _Pass(code, tile, given, height, number, paces, taps).emit(is_whole=True)
+            _Pass(code, tile, given, height, number, paces, taps, self.skips_zeros).emit(
+                is_whole=True
+            )
         for rest in range(1, height):
             with code.when(lift(given.rows - whole * height).equals(rest)):
-                _Pass(code, tile, given, rest, whole, paces, taps).emit(is_whole=False)
+                _Pass(code, tile, given, rest, whole, paces, taps, self.skips_zeros).emit(
+                    is_whole=False
+                )
 
 
 @dataclass(frozen=True)
@@ -198,6 +209,7 @@ class _Pass:
     number: Size  # of the whole tiles above it
     paces: Sequence[Span]
     taps_at_once: Size  # whose terms go into one sum of floats
+    skips_zeros: bool
 
     def emit(self, is_whole: bool) -> None:
         tile, format = self.tile, self.tile.format
@@ -240,7 +252,12 @@ class _Pass:
             panel = code.index(given.panel + tap * given.chunks * tile.chunk_bytes)
             done = (self.number * given.taps + tap) * given.chunks * tile.format.chunk_lines
             ahead = [Span(code.index(start + done * pace), pace) for start, pace in self.paces]
-            yield tile.cursor(code, rows, panel, lane), ahead
+            is_needed = TRUE
+            if self.skips_zeros:
+                differences = (entries[i] ^ given.zeros for i in range(self.height))
+                is_needed = ~functools.reduce(Expr.__or__, differences).equals(0)
+            with code.when(is_needed):
+                yield tile.cursor(code, rows, panel, lane), ahead
 
     def _in_one_sum(self, unrolled: int = 1, is_chained: bool = False) -> None:
         """With `is_chained`, the unrolled lines are far apart, and each has sums of its own.
@@ -281,7 +298,7 @@ class _Pass:
         if self.tile.dtype != "float32":
             yield _Section(0, taps, 0, chunks)
             return
-        longest = _LONGEST_SUM * chains
+        longest = LONGEST_SUM * chains
         tap, line = code.variables([lift(0), lift(0)])
         with code.repeat(tap < maximum(taps, 1)):
             first_tap, first_line = code.integer(tap), code.integer(line)

@@ -59,13 +59,15 @@ def point_at_rows(
         code.store(table[row], lift((first + row * stride).address))
 
 
-def start_of(code: CodeWriter, row: Row, inside_input: Expr, padding: Value = 0) -> Expr:
-    """The address of a row or, where it is not inside the input, of a row of padding."""
+def start_of(
+    code: CodeWriter, row: Row, inside_input: Expr, padding: Value = 0
+) -> tuple[Expr, Size]:
+    """The address of a row or, where it is not inside the input, of a row of padding; and that."""
     assert row.axis is not None
     start = lift(substitute(address_of(row.element), {row.axis: 0}))
     if inside_input is TRUE:
-        return start
+        return start, 0
     outside = code.scratch(row.element.dtype, row.axis.extent)
     for i in code.vectors(row.axis.extent):
         code.store(outside[i], lift(padding).astype(outside.dtype))
-    return where(inside_input, start, outside.address)
+    return where(inside_input, start, outside.address), outside.address

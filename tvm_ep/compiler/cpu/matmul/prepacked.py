@@ -125,6 +125,7 @@ class Prepacked(Operand):
                 sums_stride=rows.pitch,
                 taps=own_taps,
                 table_stride=table.room,
+                zeros=table.zeros,
                 skip_bytes=done * tile.format.row_chunk_bytes,
                 accumulate=group + part,
                 prefetched=upcoming(group * pieces + part, groups * pieces, following),

@@ -12,13 +12,13 @@ from tvm_ep.compiler.frontend.ops.operands import expect, expect_shape, supporte
 from tvm_ep.compiler.frontend.ops.quantised import dynamic_quantize_linear, real
 from tvm_ep.compiler.frontend.ops.registry import lowers
 from tvm_ep.compiler.ir.computation import Row
-from tvm_ep.compiler.ir.expr import Expr, apply, below, clamp, const, fma, guarded, lift
+from tvm_ep.compiler.ir.expr import Expr, apply, below, clamp, const, fma, guarded, lift, reduce
 from tvm_ep.compiler.ir.graph import Tensor, current, sizes
 from tvm_ep.compiler.ir.products import matmul
 from tvm_ep.compiler.ir.quantised import Quantised, dequantise
 from tvm_ep.compiler.ir.recurrence import Recurrence, Stage, gate, state
 from tvm_ep.compiler.ir.sizes import Axis
-from tvm_ep.compiler.ir.tensors import at_load, crop, move_axis, reshape
+from tvm_ep.compiler.ir.tensors import at_load, compute, crop, move_axis, reshape
 
 Activation = Callable[[Expr], Expr]
 
@@ -64,6 +64,7 @@ class _Layer:
         w: Tensor,
         r: Tensor,
         bias: Tensor | None,
+        lengths: Tensor | None,
         attributes: dict[str, Any],
     ) -> None:
         unknown = attributes.keys() - _Attributes.__annotations__.keys()
@@ -80,7 +81,13 @@ class _Layer:
             expect_shape(bias, (directions, 2 * gates * units), "B")
         self.axes = Axis(directions), Axis(duration), Axis(batch), Axis(units)
         self.direction, self.time, self.sequence, self.unit = self.axes
-        self.projected = matmul(reshape(x, (duration * batch, features)), move_axis(w, 1, 2))
+        self.length, needed = lift(duration), None
+        if lengths:
+            length_of = checked_lengths(lengths, batch, duration)
+            self.length = length_of(self.sequence)
+            needed = compute((), lambda: reduce("max", [batch], length_of) * batch)
+        rows = reshape(x, (duration * batch, features))
+        self.projected = matmul(rows, move_axis(w, 1, 2), needed_rows=needed)
         self.recurrent, self.bias = move_axis(r, 1, 2), bias
 
     def by_gate(self, values: Tensor | None, number: int) -> Expr:
@@ -132,9 +139,7 @@ class _Layer:
             source, len(gates), Row(matrices[self.direction, 0, 0]), tuple(updates.items())
         )
 
-    def run(
-        self, lengths: Tensor | None, initial: Sequence[Tensor | None], *stages: Stage
-    ) -> list[Tensor]:
+    def run(self, initial: Sequence[Tensor | None], *stages: Stage) -> list[Tensor]:
         directions, duration, batch, units = (axis.extent for axis in self.axes)
         layout, at = self.given.layout, (self.direction, self.sequence, self.unit)
         starts = [const(0, self.dtype)] * (1 + max(n for s in stages for n, _ in s.updates))
@@ -143,15 +148,12 @@ class _Layer:
                 given = move_axis(given, 0, layout)
                 expect_shape(given, (directions, batch, units), "an initial state")
                 starts[number] = given[at]
-        length = (
-            checked_lengths(lengths, batch, duration)(self.sequence) if lengths else lift(duration)
-        )
         y = Tensor((duration, directions, batch, units), self.dtype)
         ends = [Tensor((directions, batch, units), self.dtype) for _ in initial]
         is_reversed = self.direction if directions == 2 else int(self.given.direction == "reverse")
         states = tuple(starts), tuple(end[at] for end in ends)
         output = y[(self.time, *at)], state(0, self.dtype)
-        current().add(Recurrence(*output, *self.axes, is_reversed, length, *states, stages))
+        current().add(Recurrence(*output, *self.axes, is_reversed, self.length, *states, stages))
         return [move_axis(y, 2, 0) if layout else y, *(move_axis(end, 0, layout) for end in ends)]
 
 
@@ -165,10 +167,10 @@ def rnn(
     initial: Tensor | None = None,
     **attributes: Any,
 ) -> list[Tensor]:
-    layer = _Layer(1, x, w, r, bias, attributes)
+    layer = _Layer(1, x, w, r, bias, lengths, attributes)
     (f,) = layer.activations("tanh")
     stage = layer.stage(0, range(1), {0: f(layer.clipped(layer.total(0)))})
-    return layer.run(lengths, [initial], stage)
+    return layer.run([initial], stage)
 
 
 @lowers("GRU")
@@ -183,7 +185,7 @@ def gru(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> list[Tensor]:
-    layer = _Layer(3, x, w, r, bias, attributes)
+    layer = _Layer(3, x, w, r, bias, lengths, attributes)
     f, g = layer.activations("sigmoid", "tanh")
     hidden = state(0, x.dtype)
     update, reset = (f(layer.clipped(layer.total(number))) for number in (0, 1))
@@ -199,7 +201,7 @@ def gru(
             layer.stage(0, range(2), {1: reset * hidden, 2: update}),
             layer.stage(1, range(2, 3), {0: mixed(state(2, x.dtype), layer.from_state(2, 0))}),
         ]
-    return layer.run(lengths, [initial], *stages)
+    return layer.run([initial], *stages)
 
 
 @lowers("LSTM")
@@ -216,8 +218,8 @@ def lstm(
     input_forget: int = 0,
     **attributes: Any,
 ) -> list[Tensor]:
-    layer = _Layer(4, x, w, r, bias, attributes)
-    return layer.run(lengths, [initial_h, initial_c], _lstm_stage(layer, peepholes, input_forget))
+    layer = _Layer(4, x, w, r, bias, lengths, attributes)
+    return layer.run([initial_h, initial_c], _lstm_stage(layer, peepholes, input_forget))
 
 
 @lowers("com.microsoft.DynamicQuantizeLSTM", dtypes=("float32",))
@@ -243,11 +245,11 @@ def dynamic_quantize_lstm(*operands: Any, input_forget: int = 0, **attributes: A
 
     weights = by_direction(w, w_scale, w_zero), by_direction(r, r_scale, r_zero)
     w, r = (move_axis(dequantise(each), 1, 2) for each in weights)
-    layer = _Layer(4, real(*dynamic_quantize_linear(x)), w, r, bias, attributes)
+    layer = _Layer(4, real(*dynamic_quantize_linear(x)), w, r, bias, lengths, attributes)
     stage = dataclasses.replace(
         _lstm_stage(layer, peepholes, input_forget), levels=weights[1].unsigned()
     )
-    return layer.run(lengths, [initial_h, initial_c], stage)
+    return layer.run([initial_h, initial_c], stage)
 
 
 def _lstm_stage(layer: _Layer, peepholes: Tensor | None, input_forget: int) -> Stage:
