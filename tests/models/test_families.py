@@ -10,6 +10,12 @@ from tests.support import assert_close, cpu_session, tvm_session
 pytestmark = pytest.mark.models
 # A token, a batch of prompts, and tokens on either side of the length at which Phi changes tables.
 SHAPES = [(1, 1, 128), (2, 37, 0), (1, 2, 4094), (1, 1, 4200)]
+OWN_SHAPES = {
+    # Rounding sends a few tokens to other experts, which in a short prompt decides the distance.
+    "gptoss": [(1, 1, 128), (1, 128, 0), (2, 1, 300)],
+    # In a prompt a last bit flips a few levels of the cache, and that grows to 1e-3 of the logits.
+    "qwen3_kv8": [(1, 1, 128), (2, 1, 300), (1, 1, 4096)],
+}
 
 
 def without_rounding(path, out):
@@ -21,7 +27,7 @@ def without_rounding(path, out):
     return str(out)
 
 
-@pytest.mark.parametrize("family", ["qwen35", "phi4"])
+@pytest.mark.parametrize("family", ["qwen35", "phi4", "llama", "gptoss", "qwen3_kv8"])
 def test_one_partition_and_one_compile_give_orts_answers(family, tmp_path):
     name = f"{family}_decode"
     models = (
@@ -29,7 +35,7 @@ def test_one_partition_and_one_compile_give_orts_answers(family, tmp_path):
         str(families.path(name)),
     )
     sessions = [make(model) for model in models for make in (cpu_session, tvm_session)]
-    for shape in SHAPES:
+    for shape in OWN_SHAPES.get(family, SHAPES):
         feeds = families.tokens(name, *shape)
         exact, ours_exact, theirs, ours = (session.run(None, feeds) for session in sessions)
         for got, want in zip(ours_exact, exact, strict=True):
@@ -39,9 +45,10 @@ def test_one_partition_and_one_compile_give_orts_answers(family, tmp_path):
     assert (report.partitions, report.compiles + report.cache_hits) == (1, 1)
 
 
-def test_a_hybrid_writes_the_greedy_tokens_of_the_cpu_provider(tmp_path):
+@pytest.mark.parametrize("family", ["qwen35", "gptoss"])
+def test_a_hybrid_and_a_mixture_write_the_greedy_tokens_of_the_cpu_provider(family, tmp_path):
     pytest.importorskip("onnxruntime_genai")
-    folder = families.folder("qwen35")
+    folder = families.folder(family)
     (tmp_path / "genai_config.json").write_text((folder / "genai_config.json").read_text())
     without_rounding(folder / "model.onnx", tmp_path / "model.onnx")
     theirs, ours = (generation.load(tmp_path, 2, options) for options in (None, {}))
