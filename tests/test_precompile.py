@@ -1,12 +1,13 @@
 import shutil
 
+import numpy as np
 import onnx
 import pytest
 
 import tvm_ep
 from tests.provider.exporting import TRUSTED, files, load, used_stored_code
 from tests.provider.models import UNSUPPORTED, dense, matrix, mixed
-from tests.support import parse
+from tests.support import assert_close, cpu_session, parse, random
 from tvm_ep.precompile import compile_models
 
 
@@ -77,3 +78,30 @@ def test_an_ordinary_model_with_an_outputs_name_is_not_overwritten(tmp_path):
     with pytest.raises(tvm_ep.OptionError, match=r"a_ctx\.onnx is not a context model"):
         compile_models(models[:1], tmp_path)
     assert onnx.load(models[1]) == mixed()
+
+
+GROWING = """y = Loop(trips, yes, {0}) <body = b (int64 i, bool c, float[?, 8] s)
+                                            => (bool d, float[?, 8] t) {{
+    d = Cast<to=9>(yes)  own = Constant<value = float[8, 8] {{{1}}}>()
+    k = MatMul(s, w)  m = MatMul(k, own)  t = Concat<axis=0>(m, x) }}>"""
+
+EIGHTHS = ", ".join(["0.125"] * 64)
+
+
+def growing(nodes):
+    constants = {"trips": np.int64(2), "yes": np.array(True), "w": matrix()}
+    return parse(f"g (float[n, 8] x) => (float[?, 8] y) {{ {nodes} }}", **constants)
+
+
+def test_a_loop_that_stays_with_ort_may_read_constants_of_the_main_graph(tmp_path):
+    looping = growing("a = Tanh(x) " + GROWING.format("a", EIGHTHS))
+    first, second, _ = compile_models(save(tmp_path, a=dense(), b=looping), tmp_path)
+    load(first, dense(), **TRUSTED)
+    session = tvm_ep.InferenceSession(second, provider_options=TRUSTED)
+    feeds = {"x": random(3, 8)}
+    assert_close(session.run(None, feeds)[0], cpu_session(looping).run(None, feeds)[0])
+
+
+def test_the_true_cause_is_given_if_all_our_nodes_are_in_such_a_loop(tmp_path):
+    with pytest.raises(tvm_ep.TvmEpError, match=r"inside the Loop .* change their shapes"):
+        compile_models(save(tmp_path, a=growing(GROWING.format("x", EIGHTHS))), tmp_path)

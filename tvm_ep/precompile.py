@@ -15,6 +15,7 @@ from tvm_ep.errors import OptionError, TvmEpError
 from tvm_ep.options import Options
 from tvm_ep.provider import context_writer, side_files
 from tvm_ep.provider.provider import NOT_STORED
+from tvm_ep.provider.subgraph_weights import with_weights_in_sight
 from tvm_ep.report import Report
 from tvm_ep.runtime.host import files
 from tvm_ep.runtime.storage import atomic
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 _MODEL_START = b"\x08"  # the tag of ModelProto's first field, the IR version
 _PORTABLE_IR_VERSION = 13  # the newest that every supported ORT reads
 _NODES_NAMED = 10
+_CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
 
 
 def compile_models(
@@ -66,24 +68,93 @@ def compile_models(
             context_writer.FILE_NAME_KEY: "".join(shared),
             context_writer.MORE_TARGETS_KEY: json.dumps(targets[1:]),
         }
-        try:
-            for model, name in zip(models, names, strict=True):
-                options = _export_options(drafts / name, embed, name == names[-1], entries)
-                report = InferenceSession(
-                    model, options, provider_options=provider_options
-                ).report()
-                if not report.partitions:
-                    raise TvmEpError(f"no node of {model} runs on TVM; `tvm-ep explain` says why")
-                _warn_of_missing_partitions(model, report)
-                _lower_ir_version(drafts / name)
-        finally:
-            side_files.abandon_group(drafts.name)
-
+        _export_group(models, [drafts / name for name in names], embed, entries, provider_options)
         if shared and not _may_write(folder / shared[0], names):
             raise TvmEpError(f"another program has just written {folder / shared[0]}; try again")
         for name in shared + names:
             files.replace(drafts / name, folder / name)
     return [folder / name for name in names + shared]
+
+
+def _export_group(
+    models: Sequence[Path],
+    outputs: Sequence[Path],
+    embed: bool,
+    entries: Mapping[str, str],
+    provider_options: Mapping[str, Any],
+) -> None:
+    """Has ORT write the context models. If it trips over subgraphs, the group starts again."""
+    rearranged: set[Path] = set()
+    reports: list[Report] = []
+    try:
+        while len(reports) < len(models):
+            model, output = models[len(reports)], outputs[len(reports)]
+            options = _export_options(output, embed, output == outputs[-1], entries)
+            try:
+                report = _export(model, options, provider_options, model in rearranged)
+            except Exception as error:
+                if not _is_the_writers_fault(model, error):
+                    raise
+                if model in rearranged:
+                    raise TvmEpError(
+                        f"ORT runs {model}, but fails to write a context model with the subgraphs "
+                        f"that stay with it: {error}"
+                    ) from error
+                rearranged.add(model)
+                reports.clear()
+                side_files.abandon_group(entries[context_writer.GROUP_KEY])
+                for each in outputs:
+                    each.unlink(missing_ok=True)
+            else:
+                _require_partitions(model, report)
+                reports.append(report)
+    finally:
+        side_files.abandon_group(entries[context_writer.GROUP_KEY])
+    for model, output, report in zip(models, outputs, reports, strict=True):
+        _warn_of_missing_partitions(model, report)
+        _lower_ir_version(output)
+
+
+def _is_the_writers_fault(model: Path, error: Exception) -> bool:
+    """Whether ORT itself failed, on a model with subgraphs that it does load."""
+    if isinstance(error, TvmEpError) or "[tvm_ep]" in str(error):
+        return False
+    if not any(_mentions(model, op_type.encode()) for op_type in _CONTROL_FLOW):
+        return False
+    try:
+        onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    except Exception:  # ORT has a class for each status
+        return False
+    return True
+
+
+def _export(
+    model: Path,
+    options: onnxruntime.SessionOptions,
+    provider_options: Mapping[str, Any],
+    is_rearranged: bool,
+) -> Report:
+    if not is_rearranged:
+        return InferenceSession(model, options, provider_options=provider_options).report()
+    # ORT would write a node that it has folded in a subgraph twice.
+    options.add_session_config_entry("optimization.disable_specified_optimizers", "ConstantFolding")
+    folder = str(model.resolve().parent)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    source, keepers = with_weights_in_sight(model)
+    excluded = [*Options.parse(provider_options).exclude_ops, *keepers]
+    chosen = {**provider_options, "exclude_ops": excluded}
+    return InferenceSession(source, options, provider_options=chosen).report()
+
+
+def _require_partitions(model: Path, report: Report) -> None:
+    if not report.partitions and any(node.reason == NOT_STORED for node in report.nodes):
+        left = next(node for node in report.nodes if node.op_type in _CONTROL_FLOW)
+        raise TvmEpError(
+            f"all that TVM could run of {model} is inside the {left.op_type} {left.name!r}, which "
+            f"stays with ORT ({left.reason}), and {NOT_STORED}"
+        )
+    if not report.partitions:
+        raise TvmEpError(f"no node of {model} runs on TVM; `tvm-ep explain` says why")
 
 
 def _export_options(

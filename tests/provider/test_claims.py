@@ -50,8 +50,13 @@ def test_exclude_ops_takes_a_type_or_a_name(excluded):
     assert "exclude_ops" in session.report().fallbacks[0].reason
 
 
+def test_exclude_ops_takes_an_operator_with_its_domain():
+    model = parse("g (float[n, 8] x) => (y) { h = com.microsoft.Gelu(x)  y = Tanh(h) }")
+    check(model, rows(), on_cpu=["Gelu"], exclude_ops="com.microsoft.Gelu")
+
+
 def test_a_misspelt_exclusion_is_reported(caplog):
-    check(dense(), rows(), exclude_ops="Conv relu")
+    check(dense(), rows(), exclude_ops="Conv relu MatMulNBits com.microsoft.QMoE LinearRegressor")
     assert [record.getMessage()[:22] for record in caplog.records] == ["exclude_ops has 'relu'"]
 
 

@@ -419,3 +419,10 @@ def test_a_groups_last_model_may_be_claimed_only_once_ort_has_inlined_it(tmp_pat
     paths = list(export_group([dense(), model], tmp_path))
     load(paths[0], dense(), **TRUSTED)
     assert used_stored_code(load(paths[1], model, **TRUSTED))
+
+
+@pytest.mark.parametrize(("options", "count"), [({}, 1), ({"trust_context": False}, 0)])
+def test_a_forgotten_trust_context_is_named_in_a_warning(options, count, tmp_path, caplog):
+    load(export(dense(), tmp_path / "m.onnx"), dense(), **options)
+    warnings = [record.message for record in caplog.records if record.levelno == logging.WARNING]
+    assert sum("trust_context" in message for message in warnings) == count

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import onnx
 
 from tvm_ep.build import fused_groups, stages, states
-from tvm_ep.compiler.frontend.nesting import all_nodes, operands
+from tvm_ep.compiler.frontend.nesting import operands
 from tvm_ep.errors import OptionError
 from tvm_ep.options import Options, suggest
 from tvm_ep.runtime.storage.digest import digest
@@ -143,17 +143,6 @@ def _worthwhile(
 
     described = onnx.GraphProto(value_info=[analysis.describe(name) for name in sorted(boundary)])
     return Claims(tuple(reasons), tuple(groups), described.SerializeToString())
-
-
-def warn_about_exclusions(graph: onnx.GraphProto, exclude: Sequence[str]) -> None:
-    """Warns of each word of `exclude_ops` that is neither an operator nor a node's name.
-
-    An operator that this model happens to lack is no mistake: options may serve many models.
-    """
-    in_model = {word for node in all_nodes(graph.node) for word in (node.name, node.op_type)}
-    for word in exclude:
-        if word not in in_model and not onnx.defs.has(word):
-            logger.warning("exclude_ops has %r, which is no operator and no node's name", word)
 
 
 def fix_input_shapes(graph: onnx.GraphProto, declared: Sequence[str], options: Options) -> None:

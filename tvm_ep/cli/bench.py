@@ -57,7 +57,7 @@ def bench(
 ) -> None:
     """Time a model against ONNX Runtime's CPU provider.
 
-    The two take turns, and the speed is the median of the ratios within each round. The command
+    The two take turns, and the speed is the ratio of their median times. The command
     fails if their answers differ.
 
     \b
@@ -105,13 +105,14 @@ def bench(
         comparison = timing.compare(runs, rounds=rounds)
     if comparison.is_disturbed(threads):
         logger.warning("other processes kept %.1f cores busy meanwhile", comparison.busy_cores)
+    cpu_ms, tvm_ms = (comparison.timings[name].median_ms for name in ("cpu", "tvm"))
     result = {
         "model": name,
         "shapes": {key: list(value.shape) for key, value in feeds.items()},
         "threads": threads,
-        "cpu_ms": comparison.timings["cpu"].median_ms,
-        "tvm_ms": comparison.timings["tvm"].median_ms,
-        "speedup": comparison.timings["tvm"].speedup,
+        "cpu_ms": cpu_ms,
+        "tvm_ms": tvm_ms,
+        "speedup": cpu_ms / tvm_ms,
         "error": error if error != math.inf else None,  # JSON has no infinity
         "noise": noise,
         "agrees": agrees,
@@ -129,7 +130,7 @@ def bench(
     del reference, session, runs  # a large model's weights would be held a third time
     kernels = _profile(source, feeds, threads, options) if with_profile or could_narrow else []
     if could_narrow:
-        _suggest_precision(kernels)
+        _suggest_precision(kernels, tvm_ms)
     if with_profile:
         peak = _peak(threads)
         result["peak"] = dataclasses.asdict(peak)
@@ -165,11 +166,14 @@ def _is_float32_product(workload: str) -> bool:
     return "float32" in workload.split() and not workload.startswith(("loops", "top_k"))
 
 
-def _suggest_precision(kernels: Sequence[KernelProfile]) -> None:
-    share = sum(kernel.share for kernel in kernels if _is_float32_product(kernel.workload))
+def _suggest_precision(kernels: Sequence[KernelProfile], run_ms: float) -> None:
+    """Only if products take most of the whole run, which includes all that ORT does in it."""
+    products = (kernel for kernel in kernels if _is_float32_product(kernel.workload))
+    whole_ms = max(run_ms, sum(kernel.milliseconds for kernel in kernels))
+    share = sum(kernel.milliseconds for kernel in products) / whole_ms
     if share > _MOST:
         print(
-            f"Float32 products take {share:.0%} of TVM's time. They may run up to twice as fast "
+            f"Float32 products take {share:.0%} of the time. They may run up to twice as fast "
             "with `-O matmul_precision=high`, at an error of at most 1e-3 each."
         )
 
@@ -209,8 +213,8 @@ def _print_result(result: dict[str, Any]) -> None:
     verdict = {True: "agree", False: "DIFFER", None: "were not checked"}[result["agrees"]]
     how = "compiled" if result["compiles"] else "loaded"
     print(f"{result['model']}: {' '.join(shapes)}, threads={result['threads']}")
-    print(f"  CPU provider {result['cpu_ms']:10.3f} ms")
-    print(f"  TVM provider {result['tvm_ms']:10.3f} ms  ({how} in {result['load_s']:.1f} s)")
+    print(f"  CPU provider {result['cpu_ms']:10.4g} ms")
+    print(f"  TVM provider {result['tvm_ms']:10.4g} ms  ({how} in {result['load_s']:.1f} s)")
     print(f"TVM is {result['speedup']:.2f} times as fast. The answers {verdict}{error}.")
     if result["noise"] is not None:
         print(f"ORT differs from itself by {result['noise']:.0e} after a change of rounding.")

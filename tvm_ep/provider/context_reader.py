@@ -187,7 +187,7 @@ class ContextReader:
         if self._config.flag("ep.context_enable"):
             return "it is being made again"
         if not options.trust_context:
-            return "trust_context is not set"
+            return "trust_context is not set, so its graph is compiled again"
         if options.tuning_file_path:
             return "this session sets tuning_file_path"
         for name in options.given.intersection(CODE_OPTIONS):
@@ -212,7 +212,8 @@ class ContextReader:
     def _compile_again(self, alike: Sequence[_Loaded], why: str) -> list[Code]:
         builder, settings = self._shared.builder, alike[0].settings
         builder.require_permission(why)
-        is_asked = not self._options.trust_context or self._config.flag("ep.context_enable")
+        is_distrusted = "trust_context" in self._options.given and not self._options.trust_context
+        is_asked = is_distrusted or self._config.flag("ep.context_enable")
         logger.log(logging.INFO if is_asked else logging.WARNING, "%s", why)
         made = LoadedProgram(builder.program([each.model for each in alike], settings), settings)
         return [Code(made, entry) for entry in made.program.entries]

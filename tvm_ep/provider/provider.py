@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 
 from tvm_ep.build.builder import Builder
-from tvm_ep.build.claims import Claims, fix_input_shapes, warn_about_exclusions
+from tvm_ep.build.claims import Claims, fix_input_shapes
 from tvm_ep.compiler.frontend.nesting import operands
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.errors import OptionError, TvmEpError
@@ -16,6 +16,7 @@ from tvm_ep.options import Options
 from tvm_ep.provider import context_reader, graph, placement, shim, stored_code, values
 from tvm_ep.provider import ort_api as api
 from tvm_ep.provider.context_writer import ContextWriter
+from tvm_ep.provider.exclusions import warn_about_exclusions
 from tvm_ep.provider.ort_api import Handle
 from tvm_ep.provider.partition import (
     Code,

@@ -69,7 +69,8 @@ class Lowering:
 
     def lower(self, node: onnx.NodeProto, scope: Scope) -> None:
         """Adds a node's steps to the graph, and its outputs to the scope."""
-        if node.op_type in self.exclude or (node.name and node.name in self.exclude):
+        words = node.op_type, f"{node.domain}.{node.op_type}", node.name
+        if any(word and word in self.exclude for word in words):
             raise UnsupportedError("excluded by exclude_ops")
         operator = operator_for(node)
         inputs = [find(scope, name) if name else None for name in node.input]
