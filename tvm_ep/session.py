@@ -95,7 +95,11 @@ class InferenceSession(onnxruntime.InferenceSession):
             raise TvmEpError(f"this session does not use TVM, but {self.get_providers()}")
         return self._provider.report()
 
-    run = controlled("run")
+    def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
+        """As ORT's, which would ask each output for its name again in every run."""
+        return self._run(output_names or self._output_names, input_feed, run_options)
+
+    _run = controlled("run")
     run_async = controlled("run_async")
     run_with_iobinding = controlled("run_with_iobinding")
     run_with_ort_values = controlled("run_with_ort_values")
@@ -106,6 +110,13 @@ class InferenceSession(onnxruntime.InferenceSession):
         self._provider = None
         chosen = pair_up(providers, provider_options)
         self._provider = create(self, super()._create_inference_session, chosen, *rest)
+        self._output_names = [output.name for output in self.get_outputs()]
+        self._input_names = {each.name for each in self.get_inputs()}
+
+    def _validate_input(self, feed_input_names: list[str]) -> None:
+        """ORT's own check is quadratic in the inputs, of which a chat model has many."""
+        if not self._input_names.issubset(feed_input_names):
+            super()._validate_input(feed_input_names)
 
 
 def create(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 from tvm_ep.compiler.ir.computation import Computation
 from tvm_ep.compiler.ir.graph import Graph, current
 from tvm_ep.compiler.ir.sizes import Axis, Size
+from tvm_ep.runtime.program.program import MOST_TASKS
 from tvm_ep.runtime.tuning.knobs import SPACES, STRATEGIES
 
 if TYPE_CHECKING:
@@ -28,6 +29,10 @@ class Schedule(Generic[C]):
     def work(self, computation: C) -> Size:
         """The rough cost, in multiply-adds. Zero makes it run as a single task."""
         return 0
+
+    def most_tasks(self, computation: C) -> Size:
+        """The tasks that it could keep busy, however much work it has."""
+        return MOST_TASKS
 
     def emit(self, code: CodeWriter, computation: C) -> None:
         """Writes the code of one task."""

@@ -12,7 +12,7 @@ THREADS = 32
 def widest_round(model, feeds, **options):
     """Checks the answers. Returns the number of rounds, and the tasks of the widest."""
     session = check(model, feeds, feeds, threads=THREADS, **options)
-    run = trace(session, feeds)
+    run = trace(session, feeds, THREADS)
     return len(run.rounds), run.round_sizes.max()
 
 

@@ -195,6 +195,7 @@ def _prepare(step: Step, backend: Backend, library: ObjectFiles) -> _Prepared:
     # `plan` cannot know a length that the kernel reads from data.
     work = replace_terms(work, dict.fromkeys(find(Computed, work), TYPICAL_SIZE))
     worthwhile = work // 2 ** (Knobs(instance.workload).get("task_size") or _TASK_SIZE)
+    worthwhile = minimum(worthwhile, instance.kernel.schedule.most_tasks(step.computation))
     tasks = (
         1
         if isinstance(worthwhile, int) and worthwhile < 2

@@ -92,13 +92,19 @@ class BlockedAttention(Schedule[Attention]):
         scores = step.head.extent * (step.query.extent + _COST_OF_READING) * step.likely_keys
         return scores * (step.depth.extent + step.feature.extent + COST_OF_A_SCORE)
 
+    def most_tasks(self, step: Attention) -> Size:
+        blocks = ceildiv(step.query.extent, self.query_block)
+        return step.head.extent * maximum(blocks, self._largest_team(step))
+
+    def _largest_team(self, step: Attention) -> Size:
+        """A few queries may have too few heads for the tasks. Then a team shares a head's keys."""
+        are_few = minimum(maximum(self.few_queries + 1 - step.query.extent, 0), 1)
+        return are_few * (step.likely_keys // _KEYS_OF_A_MEMBER)
+
     def emit(self, code: CodeWriter, step: Attention) -> None:
         blocks = ceildiv(step.query.extent, self.query_block)
-        # A few queries may have too few heads for the tasks. Then a team shares each head's keys.
-        are_few = minimum(maximum(self.few_queries + 1 - step.query.extent, 0), 1)
-        largest = are_few * (step.likely_keys // _KEYS_OF_A_MEMBER)
         with (
-            in_teams(code, step.head.extent, largest, _ROUNDS) as team,
+            in_teams(code, step.head.extent, self._largest_team(step), _ROUNDS) as team,
             code.shared([step.head.extent], blocks) as ((head,), start, count),
         ):
             writer = _HeadWriter(code, team, substitute(step, {step.head: head}), self)

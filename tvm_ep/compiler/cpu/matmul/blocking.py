@@ -8,15 +8,17 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.cpu.matmul.microkernel import Tile
-from tvm_ep.compiler.ir.expr import Expr, Pointer, below, lift, where
+from tvm_ep.compiler.ir.expr import Expr, Pointer, below, lift, smaller, where
 from tvm_ep.compiler.ir.sizes import Size, bounds, ceildiv, maximum, minimum, round_up
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
 
+_COST_OF_A_PANEL = 3  # of bringing it into the cache, in rows
+_MANY_TURNS = 8  # panels of a block for each task, of which one more or less hardly matters
 _SECTIONS_OF_A_TASK = 4  # with which the tasks' shares differ by a quarter at most
 _SHORTEST_SECTION = 2048  # bytes
-_COST_OF_A_ROUND = 12288  # in the bytes of a panel that arrive from memory meanwhile
+_COST_OF_A_ROUND = 8192  # in the bytes of a panel that arrive from memory meanwhile
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ def shared_blocks(
     height = code.index(
         minimum(round_up(ceildiv(maximum(rows, 1), blocks), tile.height), most_rows)
     )
+    if split_runs and bounds(rows)[1] > tile.height:
+        height = _evenest_height(code, height, tile.height, rows, batches * panels)
     order = -1 if batches_share_rows else 1
     with code.shared((batches, ceildiv(rows, height))[::order], panels, split_runs) as (
         index,
@@ -57,6 +61,25 @@ def shared_blocks(
         batch, block = index[::order]
         first = code.index(block * height)
         yield Block(batch, first, code.index(minimum(height, rows - first)), start, count)
+
+
+def _evenest_height(code: CodeWriter, tallest: Size, unit: int, rows: Size, panels: Size) -> Size:
+    """The height of a block for which the busiest task has the least to do."""
+
+    def cost(height: Size) -> Expr:
+        turns = ceildiv(code.index(ceildiv(rows, height)) * panels, code.tasks)
+        return lift(turns * (minimum(height, rows) + _COST_OF_A_PANEL))
+
+    best = code.variable(lift(tallest))
+    is_coarse = below(ceildiv(rows, tallest) * panels, _MANY_TURNS * code.tasks)
+    with code.when(below(1, code.tasks) & below(unit, rows) & is_coarse):
+        least = code.variable(cost(tallest))
+        with code.loop(tallest // unit) as number:
+            height = code.index((tallest // unit - number) * unit)
+            own = code.variable(cost(height))
+            code.assign(best, where(own < least, lift(height), best))
+            code.assign(least, smaller(own, least))
+    return code.integer(best)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,9 @@
 enum {
   WORK_OF_A_WORKER = 1 << 18, /* less is over before another thread has woken up */
   COST_OF_A_WORKER = 1 << 14, /* what each adds to the time that a launch takes to start and end */
-  COST_OF_A_TASK = 1 << 11,   /* what each adds to the time that a turn takes to hand over */
+  /* What each adds to the time of a turn. A kernel's work may be overestimated a few times, and it
+   * is better to leave a core idle than to get slower with more of them. */
+  COST_OF_A_TASK = 1 << 13,
   WORK_OF_A_PIECE = 1 << 20,  /* beside which taking one from a counter costs nothing */
   MOST_PIECES = 8,
 };
@@ -68,14 +70,14 @@ typedef struct {
 
 static THREAD_LOCAL struct Trace {
   TraceRow *rows;
-  size_t count, room;
+  size_t count, room, cores;
 } trace;
 
 /* While there are rows, this thread's launches run their tasks in turn, and each task leaves a row.
- * Returns how many rows were left since the last call. */
-EXPORT size_t tvm_ep_trace_tasks(TraceRow *rows, size_t room) {
+ * They have no more tasks than with that many cores. Returns how many rows were left since the last call. */
+EXPORT size_t tvm_ep_trace_tasks(TraceRow *rows, size_t room, size_t cores) {
   size_t count = trace.count;
-  trace = (struct Trace){rows, 0, room};
+  trace = (struct Trace){rows, 0, room, cores};
   return count;
 }
 
@@ -214,6 +216,7 @@ static int64_t deal_tasks(Call *first) {
   for (Call *call = first; call; call = call->next) shared_work += call->tasks > 1 ? call->work : 0;
   int64_t worthwhile = (int64_t)fmin(best_count(shared_work, COST_OF_A_WORKER),
                                      shared_work / WORK_OF_A_WORKER);
+  if (trace.rows) worthwhile = at_most(worthwhile, trace.cores);
   int64_t most = 1;
   for (Call *call = first; call; call = call->next) {
     if (call->tasks == 1) continue;
