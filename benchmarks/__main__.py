@@ -16,6 +16,7 @@ from benchmarks import (
     tuning,
 )
 from benchmarks.families import speed
+from benchmarks.tabular import speed as tabular_speed
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command("table")(table.main)
@@ -25,6 +26,7 @@ app.command()(agreement.twins)
 app.command("sweep")(sweep.main)
 app.command("generation")(generation.main)
 app.command("families")(speed.main)
+app.command("tabular")(tabular_speed.main)
 app.command("training")(training.main)
 app.command("profile")(profile.main)
 app.command("conformance")(conformance.main)

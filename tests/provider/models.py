@@ -11,7 +11,8 @@ import onnxruntime
 
 from tests.support import parse, random
 
-UNSUPPORTED = "ai.onnx.ml.Binarizer<threshold=0.5>"
+# ORT ignores an attribute whose name begins like this, and we decline any that we do not know.
+UNSUPPORTED = "ai.onnx.ml.Binarizer<threshold=0.5, __unknown=1>"
 WIDTH = 8
 OTHER_CPU = "bdver2" if platform.machine() == "x86_64" else "a64fx"  # needs XOP, or SVE
 

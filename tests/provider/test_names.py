@@ -18,7 +18,7 @@ def test_a_name_becomes_valid_text_from_which_it_can_be_had_back(name):
 
 def test_names_of_tensors_weights_nodes_and_sizes_need_not_be_utf8():
     text = """g (float[nQQ, 8] x, bool c) => (float[?, 8] y) {
-        aQQ = MatMul(x, wQQ)  aZZ = Exp(x)  dQQ = ai.onnx.ml.Normalizer<norm="L2">(aZZ)
+        aQQ = MatMul(x, wQQ)  aZZ = Exp(x)  dQQ = ai.onnx.ml.Normalizer<__unknown=1>(aZZ)
         y = If(c) <then_branch = t () => (float[?, 8] bQQ) { bQQ = Add(aQQ, dQQ) },
                    else_branch = e () => (float[?, 8] bZZ) { bZZ = Mul(aQQ, aZZ) }>
     }"""

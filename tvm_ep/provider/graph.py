@@ -11,11 +11,12 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto
 
+from tvm_ep.provider import ml_attributes, values
 from tvm_ep.provider import ort_api as api
-from tvm_ep.provider import values
 from tvm_ep.provider.names import as_text
 from tvm_ep.provider.ort_api import Handle
 from tvm_ep.runtime.program.narrow import EXACT_IN_FLOAT16
+from tvm_ep.runtime.program.recipe import ANY_LENGTH, Array
 
 MOST_NODES = 30_000  # a language model of 80 layers, spelt out, has half as many
 DEEPEST_NESTING = 32  # protobuf reads no deeper file, but inlined functions can nest further
@@ -41,9 +42,10 @@ class OrtGraph:
 
     model: onnx.ModelProto
     nodes: Sequence[Handle]
-    weights: dict[str, Handle]  # ORT's value infos
+    weights: dict[str, Handle | Array]  # ORT's value infos, or what was made of attributes
     overridden: frozenset[str]  # weights and inputs that were given to add_initializer
     obstacles: dict[int, str]  # why the node at an index cannot be ours, whatever it computes
+    learnt: Sequence[ml_attributes.Learnt]  # while these live, no forest is packed again
 
 
 def read_offer(graph: Handle, is_overridden: Callable[[str], bool]) -> OrtGraph:
@@ -89,6 +91,9 @@ class _Reader:
         self._with_value_info = with_value_info
         self._outside: dict[str, Handle] = {}  # what no node computes, in the order of first use
         self._hoisted: set[str] = set()
+        self._learnt: list[ml_attributes.Learnt] = []
+        self._from_attributes: dict[str, Array] = {}
+        self._forests: set[str] = set()
         self._scales: set[str] = set()
         self._block_scales: set[str] = set()
         self._domains = {""}
@@ -111,10 +116,16 @@ class _Reader:
                     values.describe(results[name], graph.output.add())
 
         weights, overridden = self._declare_outside(graph)
+        for name, array in self._from_attributes.items():
+            kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            shape = ANY_LENGTH if name in self._forests else array.shape
+            graph.initializer.add(name=name, data_type=kind, dims=shape)
         for domain, version in sorted(_opsets(source).items()):
             if domain in self._domains:
                 model.opset_import.add(domain=domain, version=version)
-        return OrtGraph(model, nodes, weights, overridden, obstacles)
+        return OrtGraph(
+            model, nodes, weights | self._from_attributes, overridden, obstacles, self._learnt
+        )
 
     def _read_node(self, handle: Handle, graph: GraphProto, scope: _Scope) -> NodeProto:
         node = graph.node.add(
@@ -146,12 +157,28 @@ class _Reader:
             if name and self._with_value_info:
                 values.describe(info, graph.value_info.add())
         node.name = node.name or next(filter(None, node.output), "")
+        if node.domain == ml_attributes.DOMAIN:
+            self._add_learnt(ml_attributes.read(handle, node), node)
         return node
+
+    def _add_learnt(self, learnt: ml_attributes.Learnt, node: NodeProto) -> None:
+        self._learnt.append(learnt)
+        self._obstacle = self._obstacle or learnt.obstacle
+        node.attribute.extend(itertools.starmap(onnx.helper.make_attribute, learnt.facts.items()))
+        for role, array in learnt.weights.items():
+            name = f"{role} {len(self._learnt)} (of {node.op_type})"
+            node.input.append("" if array is None else name)
+            if array is not None:
+                self._from_attributes[name] = array
+            if role == ml_attributes.FOREST:
+                self._forests.add(name)
 
     def _read_attributes(self, handle: Handle, node: NodeProto) -> None:
         for name, attribute_handle in values.attribute_handles(handle).items():
             if (node.op_type, name) == ("EPContext", "ep_cache_context"):
                 continue  # may be gigabytes; `context` reads it
+            if ml_attributes.is_learnt(node, name):
+                continue
             try:
                 if attribute := values.read_attribute(name, attribute_handle):
                     node.attribute.append(attribute)

@@ -111,8 +111,10 @@ def view(value: Handle) -> Array:
     return data.view(dtype).reshape(tensor.dims)
 
 
-def borrow_weight(name: str, info: Handle, model_folder: Path) -> Weight:
+def borrow_weight(name: str, info: Handle | Array, model_folder: Path) -> Weight:
     """A view of ORT's memory, or our own mapping of the external data that it comes from."""
+    if isinstance(info, np.ndarray):  # it was made of a node's attributes
+        return Weight.of(name, info)
     array = view(api.get("ValueInfo_GetInitializerValue", info))
     external = api.get("ValueInfo_GetExternalInitializerInfo", info)
     if not external:
@@ -135,7 +137,7 @@ def read_attribute(name: str, handle: Handle) -> AttributeProto | None:
     if kind == AttributeKind.GRAPH:
         return None
     if kind == AttributeKind.TENSOR:
-        return AttributeProto(name=name, type=AttributeProto.TENSOR, t=_tensor_attribute(handle))
+        return AttributeProto(name=name, type=AttributeProto.TENSOR, t=tensor_attribute(handle))
 
     data = attribute_bytes(handle, kind)
     match kind:
@@ -165,7 +167,7 @@ def attribute_bytes(handle: Handle, kind: int) -> memoryview:
     return memoryview(data)
 
 
-def _tensor_attribute(handle: Handle) -> TensorProto:
+def tensor_attribute(handle: Handle) -> TensorProto:
     value = api.get("OpAttr_GetTensorAttributeAsOrtValue", handle)
     try:
         tensor = header(value)

@@ -41,7 +41,7 @@ def test_a_count_that_changes_from_run_to_run_needs_no_recompile(empty_cache_dir
 
 def test_nodes_after_one_whose_rank_ort_does_not_infer_are_claimed():
     model = parse("""g (float[n, 4] x) => (y) {
-        h = Tanh(x)  unit = ai.onnx.ml.Normalizer<norm="L2">(h)  y = Add(unit, h) }""")
+        h = Tanh(x)  unit = ai.onnx.ml.Normalizer<__unknown=1>(h)  y = Add(unit, h) }""")
     check(model, {"x": random(3, 4)}, on_cpu=["Normalizer"])
 
 

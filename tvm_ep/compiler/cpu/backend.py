@@ -7,6 +7,7 @@ from tvm_ep.compiler.cpu import recurrent, top_k, zero_points
 from tvm_ep.compiler.cpu.attention import attention
 from tvm_ep.compiler.cpu.attention.softmax import RowSoftmax
 from tvm_ep.compiler.cpu.convolution import channel_order, convolution, transposed
+from tvm_ep.compiler.cpu.coupling import RowsInLanes
 from tvm_ep.compiler.cpu.declining import reason_to_decline
 from tvm_ep.compiler.cpu.linear_attention import StripsThroughTime
 from tvm_ep.compiler.cpu.loops import loops
@@ -15,8 +16,10 @@ from tvm_ep.compiler.cpu.matmul import matmul
 from tvm_ep.compiler.cpu.matmul.experts import multiply_by_experts
 from tvm_ep.compiler.cpu.state import CopyUnlessInPlace, RowCopy
 from tvm_ep.compiler.cpu.target import current_target
+from tvm_ep.compiler.cpu.trees.trees import MasksOrWalks
 from tvm_ep.compiler.ir.attention import Attention, Softmax
 from tvm_ep.compiler.ir.computation import Computation
+from tvm_ep.compiler.ir.coupling import Coupling
 from tvm_ep.compiler.ir.experts import ExpertMatMul
 from tvm_ep.compiler.ir.graph import Graph, Tensor, TensorOperation
 from tvm_ep.compiler.ir.linear_attention import LinearAttention
@@ -27,12 +30,15 @@ from tvm_ep.compiler.ir.recurrence import Recurrence
 from tvm_ep.compiler.ir.state import CarryOver, StoreRows
 from tvm_ep.compiler.ir.term import parts
 from tvm_ep.compiler.ir.top_k import TopK
+from tvm_ep.compiler.ir.trees import TreeEnsemble
 
 _ONLY_SCHEDULES: dict[type[Computation], Schedule[Any]] = {
     Check: SerialCheck(),
+    Coupling: RowsInLanes(),
     LinearAttention: StripsThroughTime(),
     Softmax: RowSoftmax(),
     StoreRows: RowCopy(),
+    TreeEnsemble: MasksOrWalks(),
     Update: SerialUpdate(),
 }
 

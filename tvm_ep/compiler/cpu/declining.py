@@ -6,6 +6,7 @@ from tvm_ep.compiler.ir.expr import Load, Operation
 from tvm_ep.compiler.ir.loops import Loops
 from tvm_ep.compiler.ir.products import TransposedConvolution
 from tvm_ep.compiler.ir.sizes import typical
+from tvm_ep.compiler.ir.trees import TreeEnsemble
 
 _WORTH_A_PARTITION = 1024  # elements
 _FEW_GROUPS = 16
@@ -17,6 +18,8 @@ def reason_to_decline(computation: Computation) -> str:
             is_depthwise = groups >= _FEW_GROUPS and w.shape[:2] == (groups, 1)
             if is_depthwise and not can_convolve(windows):
                 return "ORT is faster when it is depthwise, with gaps between its taps"
+        case TreeEnsemble(forest=forest) if forest.is_sparse:
+            return "ORT is faster when a row passes few of the columns that the trees test"
         case Loops() if typical(computation.result.size) >= _WORTH_A_PARTITION:
             match computation.value:
                 case Operation("tanh", (Load(),), dtype="float64"):

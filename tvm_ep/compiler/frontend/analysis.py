@@ -57,7 +57,7 @@ class Analysis:
     def describe(self, name: str) -> onnx.ValueInfoProto:
         """A tensor at the edge of a partition, with all that is known of its sizes."""
         tensor = self._scope.get(name)
-        if isinstance(tensor, Tensor):
+        if isinstance(tensor, Tensor) and not tensor.texts:
             return self._writer.write(name, tensor)
         return onnx.ValueInfoProto(name=name, type=self._declared.get(name))
 
@@ -111,6 +111,7 @@ class Analysis:
             if (
                 declared
                 and isinstance(tensor, Tensor)
+                and not tensor.texts
                 and signature.dtype_of(declared) != tensor.dtype
             ):
                 raise UnsupportedError(

@@ -15,7 +15,7 @@ from tvm_ep.compiler.ir.assumptions import Assumptions, UnsupportedError
 from tvm_ep.compiler.ir.computation import Computation
 from tvm_ep.compiler.ir.expr import Expr, Load, accumulator, node
 from tvm_ep.compiler.ir.loops import Loops
-from tvm_ep.compiler.ir.sizes import Axis, Shape, Size, product, ravel
+from tvm_ep.compiler.ir.sizes import Axis, Shape, Size, Symbol, product, ravel
 from tvm_ep.compiler.ir.term import find, parts, rewrite
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.runtime.host.lock import computed_once
@@ -49,6 +49,7 @@ class Tensor:
         self.recipe: Recipe | None = None  # how to make it at load, if only weights go into it
         self.derivation: Derivation | None = None
         self.unrounded: Tensor | None = None  # the float32 result that this float16 one rounds
+        self.texts: tuple[str, ...] = ()  # of an output of strings, whose elements number these
         self.is_weight = False  # whether it is made that way, and no step writes it
         if isinstance(self.size, int) and self.size > MOST_ELEMENTS:
             raise UnsupportedError(f"a tensor of {self.size} elements is too large")
@@ -179,6 +180,8 @@ class Graph:
     outputs: list[Tensor] = field(default_factory=list)
     # Outputs, and the input whose memory each may share.
     in_place: dict[Tensor, Tensor] = field(default_factory=dict)
+    # Sizes that a run's plan reads from a weight, so that code does not depend on them.
+    sizes_in_weights: dict[Symbol, Expr] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
     # The run's table. A step that writes it reports a fault, and so is never dead.
     status: Tensor = field(default_factory=lambda: Tensor((3,), "int64", "status"))

@@ -42,7 +42,7 @@ def generate(
 def _entry(symbol: str, frame: Frame) -> Entry:
     graph = frame.graph
     inputs, outputs = (
-        tuple(Port(tensor.name, tensor.dtype, tensor.rank) for tensor in tensors)
+        tuple(Port(tensor.name, tensor.dtype, tensor.rank, tensor.texts) for tensor in tensors)
         for tensors in (graph.inputs, graph.outputs)
     )
     weights, faults = tuple(frame.weights), tuple(graph.faults)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.assumptions import Guard
-from tvm_ep.compiler.ir.expr import TRUE, Expr, Pointer, Read, below, const, guarded, lift
+from tvm_ep.compiler.ir.expr import TRUE, Expr, Load, Pointer, Read, below, const, guarded, lift
 from tvm_ep.compiler.ir.graph import MOST_ELEMENTS, Graph
 from tvm_ep.compiler.ir.sizes import Size, Symbol, maximum, minimum, round_up, total
 from tvm_ep.compiler.program.entry_functions import EntryWriter
@@ -34,6 +34,11 @@ def emit_plan(frame: Frame, symbol: str, target: Target) -> Any:
     for first in range(0, len(differences), _CHECKS_IN_A_BRANCH):
         some = differences[first : first + _CHECKS_IN_A_BRANCH]
         fail_if(functools.reduce(Expr.__or__, some), another_variant)
+    for stated, element in graph.sizes_in_weights.items():
+        load = Load.of(element)
+        if load.tensor.recipe in frame.weights:  # unless its step has been pruned
+            number = FIRST_INPUT + len(graph.inputs) + frame.weights.index(load.tensor.recipe)
+            code.bind(stated, code.data(number, load.dtype)[load.offset])
     for guard in graph.sizes.guards.values():
         fail_if(_fails(guard), Fault(guard.complaint) if guard.complaint else another_variant)
     for condition, nodes in _overflows(graph):

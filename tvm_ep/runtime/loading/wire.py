@@ -45,6 +45,8 @@ def describe(entry: Entry, program: Program) -> bytes:
 
 def _port(port: Port) -> tuple[object, ...]:
     dtype = np.dtype(port.dtype)
+    if port.texts:
+        return port.name, onnx.TensorProto.STRING, dtype.itemsize, port.rank, list(port.texts)
     return port.name, onnx.helper.np_dtype_to_tensor_dtype(dtype), dtype.itemsize, port.rank
 
 

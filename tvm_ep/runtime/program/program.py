@@ -78,6 +78,7 @@ class Port:
     name: str
     dtype: str
     rank: int
+    texts: tuple[str, ...] = ()  # of an output of strings, for which kernels write int64 positions
 
 
 @dataclass(frozen=True)

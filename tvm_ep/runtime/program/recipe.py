@@ -13,6 +13,9 @@ from tvm_ep.runtime.program import narrow, tap_bounds
 
 Array = np.ndarray[Any, Any]
 
+ANY_LENGTH = (-1,)
+"""The shape of a source that holds its own sizes, so that code does not depend on its length."""
+
 
 @dataclass(frozen=True)
 class Recipe:

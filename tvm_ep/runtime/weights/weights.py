@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tvm_ep.runtime.host.lock import computed_once
-from tvm_ep.runtime.program.recipe import Array, Recipe
+from tvm_ep.runtime.program.recipe import ANY_LENGTH, Array, Recipe
 from tvm_ep.runtime.storage.digest import digest
 from tvm_ep.runtime.weights import store, unpacking
 from tvm_ep.runtime.weights.external_data import MappedArray
@@ -125,7 +125,9 @@ def _request(recipe: Recipe, weights: Mapping[str, Weight]) -> store.Request:
 
     key = digest(repr(_by_content(recipe, weights)))
     make = functools.partial(recipe.make, _Originals(weights))
-    return store.Request(key, recipe.shape, recipe.dtype, make, drop_pages)
+    is_open = recipe.shape == ANY_LENGTH
+    shape = weights[next(recipe.sources())].array.shape if is_open else recipe.shape
+    return store.Request(key, shape, recipe.dtype, make, drop_pages)
 
 
 def _by_content(recipe: Recipe, weights: Mapping[str, Weight]) -> Recipe:

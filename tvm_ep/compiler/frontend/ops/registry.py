@@ -47,6 +47,8 @@ class Operator:
             raise UnsupportedError(f"opset {opset} is older than {OLDEST_OPSET}")
         if first and first.dtype not in self.dtypes:
             raise UnsupportedError(f"the type {first.dtype} is not supported")
+        if any(x and x.texts for x in inputs):
+            raise UnsupportedError("the type string is not supported")
         unknown = attributes.keys() - self._parameters.keys()
         if unknown and "attributes" not in self._parameters:
             raise UnsupportedError(f"the attribute {min(unknown)} is not supported")

@@ -5,6 +5,16 @@
 
 enum { MOST_RANK = 1 << 10, MOST_ITEM_BYTES = 16, MOST_ITEMS = 1 << 26 };
 
+enum { ONNX_STRING = 8 };
+
+static void read_texts(Reader *reader, Port *port) {
+  size_t count = read_count(reader);
+  port->texts = calloc(count + 1, sizeof *port->texts);
+  reader->failed |= !port->texts || port->item_bytes != sizeof(int64_t);
+  while (port->texts && port->text_count < count)
+    port->texts[port->text_count++] = read_text(reader);
+}
+
 static void read_ports(Reader *reader, Entry *entry) {
   size_t output_dims = 0;
   for (size_t i = 0; i < entry->input_count + entry->output_count; i++) {
@@ -13,6 +23,7 @@ static void read_ports(Reader *reader, Entry *entry) {
     port->onnx_type = read_number(reader, INT32_MAX);
     port->item_bytes = read_number(reader, MOST_ITEM_BYTES);
     port->rank = read_number(reader, MOST_RANK);
+    if (port->onnx_type == ONNX_STRING) read_texts(reader, port);
     port->in_place = read_number(reader, entry->input_count);
     if (i >= entry->input_count) output_dims += port->rank;
   }
@@ -57,6 +68,8 @@ Entry *entry_read(Bytes description, const Image *image) {
 
 void entry_free(Entry *entry) {
   if (!entry) return;
+  for (size_t i = 0; entry->ports && i < entry->input_count + entry->output_count; i++)
+    free(entry->ports[i].texts);
   free(entry->ports);
   free(entry->faults);
   free(entry->weights);

@@ -64,6 +64,9 @@ typedef struct {
   int onnx_type;
   size_t item_bytes, rank;
   size_t in_place; /* of an output: 1 + the input whose memory it may have, or 0 */
+  /* Kernels write an output of strings as int64 positions in this list. */
+  const char **texts;
+  size_t text_count;
 } Port;
 
 typedef struct {

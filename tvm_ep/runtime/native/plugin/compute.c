@@ -110,7 +110,7 @@ static OrtStatus *get_outputs(Run *run) {
     void *data = NULL;
     if (node->ort_indexes[i] >= 0) {
       TRY(KernelContext_GetOutput(run->context, node->ort_indexes[i], shape, port->rank, &value));
-      TRY(GetTensorData(value, &data));
+      if (!port->texts) TRY(GetTensorData(value, &data)); /* strings are always staged */
     }
     run->runner->spans[i] = span_of(data, port, shape);
     shape += port->rank;
@@ -151,6 +151,27 @@ static OrtStatus *call_main(Run *run) {
   return outcome == FINISHED ? NULL : failure(ORT_FAIL, "a kernel could not be launched");
 }
 
+/* Gives ORT the outputs that are strings. Each staged position becomes the address of its text. */
+static OrtStatus *fill_strings(Run *run, const Argument *outputs) {
+  const Entry *entry = run->variant->entry;
+  const int64_t *shape = run->runner->table + OUTPUT_DIMS;
+  for (size_t i = entry->input_count; i < entry->input_count + entry->output_count; i++) {
+    const Port *port = entry->ports + i;
+    if (port->texts && run->node->ort_indexes[i] >= 0) {
+      union { uint64_t position; const char *text; } *items = outputs[i - entry->input_count].data;
+      size_t count = bytes_in(run->runner->spans[i]) / sizeof *items;
+      for (size_t k = 0; k < count; k++)
+        items[k].text = items[k].position < port->text_count ? port->texts[items[k].position] : "";
+      OrtValue *value = NULL;
+      TRY(KernelContext_GetOutput(run->context, run->node->ort_indexes[i], shape, port->rank,
+                                  &value));
+      TRY(FillStringTensor(value, &items->text, count));
+    }
+    shape += port->rank;
+  }
+  return NULL;
+}
+
 /* An output that kernels may not write in ORT's memory is staged behind the planned arena. */
 static OrtStatus *execute(Run *run) {
   const Entry *entry = run->variant->entry;
@@ -182,6 +203,7 @@ static OrtStatus *execute(Run *run) {
   for (size_t i = 0; has_results && i < entry->output_count; i++)
     if (spans[i].start && outputs[i].data != spans[i].start)
       memcpy(spans[i].start, outputs[i].data, bytes_in(spans[i]));
+  if (has_results) status = fill_strings(run, outputs);
   arena_release(arena);
 
   atomic_store_explicit(&run->variant->latest, runner, memory_order_release);

@@ -101,6 +101,7 @@ void **ort_switch(void **api); /* returns the table that was current */
 #define CreateCpuMemoryInfo ORT_CALL(CreateCpuMemoryInfo, int, int, void **)
 #define MemoryInfoGetType ORT_CALL(MemoryInfoGetType, void *, int *)
 #define AllocatorGetInfo ORT_CALL(AllocatorGetInfo, void *, void **)
+#define FillStringTensor ORT_CALL(FillStringTensor, OrtValue *, const char **, size_t)
 #define KernelContext_GetInput \
   ORT_CALL(KernelContext_GetInput, OrtKernelContext *, size_t, OrtValue **)
 #define KernelContext_GetOutput                                                          \

@@ -1,0 +1,1 @@
+"""Tree ensembles as data: read from a node's attributes, and packed into one weight at load."""
