@@ -78,13 +78,15 @@ def decide(
     """
     from tvm_ep.compiler.frontend import phases
     from tvm_ep.compiler.frontend.analysis import analyse
+    from tvm_ep.compiler.ir.term import making_many_terms
     from tvm_ep.compiler.pipeline import BACKEND
 
     def slowness(verdict: "Verdict") -> str:
         return next(filter(None, map(BACKEND.decline, verdict.computations)), "")
 
     graph = model.graph
-    analysis = analyse(model, exclude)
+    with making_many_terms():
+        analysis = analyse(model, exclude)
     verdicts = analysis.verdicts
     obstacles = dict.fromkeys(phases.transforms_before_a_phase(graph), phases.REASON) | {
         **obstacles

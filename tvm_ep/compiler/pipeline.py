@@ -11,6 +11,7 @@ from tvm_ep.compiler.dump import dump
 from tvm_ep.compiler.frontend.lowering import lower_partition
 from tvm_ep.compiler.ir.graph import WHILE, Graph, Step
 from tvm_ep.compiler.ir.repeat import Repeat
+from tvm_ep.compiler.ir.term import making_many_terms
 from tvm_ep.compiler.passes.epilogues import fuse_epilogues
 from tvm_ep.compiler.passes.fusions import fuse
 from tvm_ep.compiler.passes.in_place import scatter_into_outputs, update_in_place
@@ -55,6 +56,7 @@ class PartitionSource:
     example: Mapping[str, Array] | None = None
 
 
+@making_many_terms()
 def compile_program(
     sources: Sequence[PartitionSource],
     settings: Settings,

@@ -7,6 +7,8 @@ from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
 
 from tests.support import IR_VERSION, OPSET, check, parse, random, tvm_session
+from tvm_ep.compiler.frontend.lowering import lower_partition
+from tvm_ep.compiler.settings import Settings
 
 
 def test_free_sizes_broadcast_whichever_turns_out_to_be_one(executor, empty_cache_dir):
@@ -148,3 +150,11 @@ def test_an_arena_that_cannot_be_allocated_fails_only_that_run(executor):
     with pytest.raises((Fail, RuntimeException), match="out of memory"):
         session.run(None, good | {"shape": np.array([2**26, 2**26])})
     assert session.run(None, good) == [3]
+
+
+def test_sizes_become_one_symbol_whether_early_or_late_nodes_show_them_equal():
+    chain = " ".join(f"h{n + 1} = Neg(h{n})" for n in range(200))
+    nodes = f"h0 = Add(a, b) {chain} y = Add(h200, c)"
+    model = parse(f"g (float[k] a, float[m] b, float[n] c) => (y) {{ {nodes} }}")
+    graph = lower_partition(model, None, Settings())
+    assert len({tensor.shape for tensor in (*graph.inputs, *graph.outputs)}) == 1

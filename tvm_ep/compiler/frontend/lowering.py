@@ -21,7 +21,7 @@ from tvm_ep.compiler.ir.expr import Expr
 from tvm_ep.compiler.ir.graph import Derivation, Graph, Tensor, current, weight
 from tvm_ep.compiler.ir.sizes import Size, Sym, Symbol
 from tvm_ep.compiler.ir.tensors import constant, copy, from_sizes
-from tvm_ep.compiler.ir.term import walk
+from tvm_ep.compiler.ir.term import replace_terms, walk
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.errors import CompileError, InvalidInputError
 from tvm_ep.runtime.program.narrow import EXACT_IN_FLOAT16
@@ -32,6 +32,7 @@ Scope = MutableMapping[str, "Tensor | UnsupportedError"]
 
 
 _DEEPEST_SIZE = 250  # real models reach 10; far deeper ones would overflow Python's stack
+_FIRST_NODES = 32  # about two layers of a chat model
 _LONGEST_RECIPE = 64  # operations, with repeats: a chain of Add(w, w) doubles them at each node
 
 
@@ -216,31 +217,42 @@ def lower_partition(
 ) -> Graph:
     """A partition's graph of steps, fitted to the example inputs if there are any.
 
-    It is lowered twice if the first time shows that sizes are equal, so they become one symbol.
+    Once lowering has shown that sizes are equal, it starts again with one symbol for them. In a
+    deep model the first layers mostly show it all, so those are tried alone.
     """
-    reader = signature.Reader(example)
+    reader, nodes = signature.Reader(example), model.graph.node
 
-    def attempt(known: Mapping[Symbol, Size]) -> Graph:
+    def attempt(known: Mapping[Symbol, Size], count: int = len(nodes)) -> Graph:
         graph = Graph(Assumptions(example is not None, known), settings)
         with graph.building():
-            _lower_whole(model, graph, reader)
+            scope = _lower_nodes(model, nodes[:count], graph, reader)
+            if count == len(nodes):
+                _add_outputs(model, scope, graph)
         return graph
 
-    first = attempt({})
-    if not first.sizes.solved:
+    def unless_contradictory(known: Mapping[Symbol, Size]) -> Graph | None:
+        """Assumptions may contradict each other. Then a run will ask for a variant."""
+        try:
+            return attempt(known) if known else None
+        except (InvalidInputError, CompileError):
+            return None
+
+    early = attempt({}, _FIRST_NODES).sizes.solved if len(nodes) > 4 * _FIRST_NODES else {}
+    first = unless_contradictory(early) or attempt({})
+    if not (solved := first.sizes.solved):
         return first
-    try:
-        return attempt(first.sizes.solved)
-    except (InvalidInputError, CompileError):
-        return first  # its assumptions contradict each other, so a run will ask for a variant
+    known = {symbol: replace_terms(size, solved) for symbol, size in first.sizes.known.items()}
+    return unless_contradictory(known | solved) or first
 
 
-def _lower_whole(model: onnx.ModelProto, graph: Graph, reader: signature.Reader) -> None:
+def _lower_nodes(
+    model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], graph: Graph, reader: signature.Reader
+) -> Scope:
     lowering = Lowering(model)
     graph.inputs = [reader.read(info, graph.sizes) for info in true_inputs(model.graph)]
     scope: Scope = {tensor.name: tensor for tensor in graph.inputs}
     lowering.add_constants(model.graph, scope)
-    for node in model.graph.node:
+    for node in nodes:
         where = f"{node.op_type} node '{label(node)}'"
         try:
             lowering.lower(node, scope)
@@ -252,6 +264,10 @@ def _lower_whole(model: onnx.ModelProto, graph: Graph, reader: signature.Reader)
             raise CompileError(
                 f"{where}: {error}; the option exclude_ops leaves it to ORT"
             ) from error
+    return scope
+
+
+def _add_outputs(model: onnx.ModelProto, scope: Scope, graph: Graph) -> None:
     written = {tensor for step in graph.steps if not step.branch for tensor in step.writes}
     for info in model.graph.output:
         tensor = find(scope, info.name)

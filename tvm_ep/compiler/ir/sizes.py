@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Union
 
-from tvm_ep.compiler.ir.term import Term, interned, rewrite
+from tvm_ep.compiler.ir.term import Term, interned, remembered, rewrite
 
 Size = Union[int, "Sym"]
 Shape = tuple[Size, ...]
@@ -31,15 +31,10 @@ class Sym(Term):
         return {(self,): 1}
 
     def __add__(self, other: Size) -> Size:
-        return total((self, other))
+        return _sum(self, other, 1) if other else self
 
     def __mul__(self, other: Size) -> Size:
-        terms: dict[Monomial, int] = {}
-        for left, a in self.terms.items():
-            for right, b in terms_of(other).items():
-                monomial = tuple(sorted(left + right, key=lambda atom: atom.serial))
-                terms[monomial] = terms.get(monomial, 0) + a * b
-        return _from_terms(terms)
+        return _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -48,10 +43,10 @@ class Sym(Term):
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other
+        return _sum(self, other, -1) if other else self
 
     def __rsub__(self, other: Size) -> Size:
-        return -self + other
+        return _sum(other, self, -1)
 
     def __floordiv__(self, other: Size) -> Size:
         return floordiv(self, other)
@@ -94,17 +89,25 @@ class Axis(Sym):
         return f"i{self.serial}"
 
 
+@remembered
+def _bounds_of_product(monomial: Monomial) -> tuple[float, float]:
+    low: float = 1
+    high: float = 1
+    for atom in monomial:
+        ends = [a * b if a and b else 0 for a in (low, high) for b in (atom.low, atom.high)]
+        low, high = min(ends), max(ends)
+    return low, high
+
+
 class Polynomial(Sym):
     def __init__(self, terms: dict[Monomial, int]) -> None:
         super().__init__(tuple(dict.fromkeys(atom for monomial in terms for atom in monomial)))
         self._terms = terms
         self.low = self.high = 0
         for monomial, coefficient in terms.items():
-            ends: Sequence[float] = (coefficient,)
-            for atom in monomial:
-                ends = [a * b if a and b else 0 for a in ends for b in (atom.low, atom.high)]
-                ends = min(ends), max(ends)
-            self.low, self.high = self.low + min(ends), self.high + max(ends)
+            low, high = _bounds_of_product(monomial)
+            self.low += coefficient * (low if coefficient > 0 else high)
+            self.high += coefficient * (high if coefficient > 0 else low)
 
     @property
     def terms(self) -> dict[Monomial, int]:
@@ -156,6 +159,26 @@ def _from_terms(terms: dict[Monomial, int]) -> Size:
     return interned(frozenset(terms.items()), lambda: Polynomial(terms))
 
 
+@remembered
+def _sum(a: Size, b: Size, sign: int) -> Size:
+    terms = dict(terms_of(a))
+    for monomial, coefficient in terms_of(b).items():
+        terms[monomial] = terms.get(monomial, 0) + sign * coefficient
+    return _from_terms(terms)
+
+
+@remembered
+def _product(a: Sym, b: Size) -> Size:
+    if not isinstance(b, Sym):
+        return a if b == 1 else _from_terms({m: c * b for m, c in a.terms.items()})
+    terms: dict[Monomial, int] = {}
+    for left, x in a.terms.items():
+        for right, y in b.terms.items():
+            monomial = tuple(sorted(left + right, key=lambda atom: atom.serial))
+            terms[monomial] = terms.get(monomial, 0) + x * y
+    return _from_terms(terms)
+
+
 def _call(name: str, a: Size, b: Size) -> Size:
     return interned((name, a, b), lambda: SizeFunction(name, a, b))
 
@@ -183,6 +206,7 @@ def axes_of(size: Size) -> frozenset[Axis]:
     return size.axes if isinstance(size, Sym) else frozenset()
 
 
+@remembered
 def never_negative(size: Size) -> bool:
     """Whether a size can be proved to be at least zero."""
     if isinstance(size, int) or size.low >= 0:
@@ -207,10 +231,12 @@ def _limits(atom: Sym, upper: bool) -> tuple[Size, ...]:
     return ()
 
 
+@remembered
 def minimum(a: Size, b: Size) -> Size:
     return a if never_negative(b - a) else b if never_negative(a - b) else _call("minimum", a, b)
 
 
+@remembered
 def maximum(a: Size, b: Size) -> Size:
     return b if never_negative(b - a) else a if never_negative(a - b) else _call("maximum", a, b)
 
@@ -223,6 +249,7 @@ def round_up(size: Size, multiple: Size) -> Size:
     return ceildiv(size, multiple) * multiple
 
 
+@remembered
 def floordiv(a: Size, b: Size) -> Size:
     """Divides and rounds down. A divisor below 1 counts as 1, which an empty tensor needs."""
     if isinstance(b, int):
@@ -286,6 +313,7 @@ def _without(monomial: Monomial, factors: Monomial) -> list[Sym] | None:
     return rest
 
 
+@remembered
 def stride(index: Size, axis: Axis) -> Size | None:
     """How far an index moves when the axis moves by one, or None if it does not move evenly."""
     moving = []
@@ -318,6 +346,7 @@ def unravel(flat: Size, shape: Sequence[Size]) -> Shape:
     return tuple(index)
 
 
+@remembered
 def typical(size: Size, unknown: int = TYPICAL_SIZE) -> int:
     """The value that a size would have if every unknown had the typical size."""
     value = rewrite(

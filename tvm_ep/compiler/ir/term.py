@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+import gc
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
+_NO_AXES: frozenset[Any] = frozenset()
+_MOST_REMEMBERED = 1 << 15  # results of each function
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
+
+_memos: list[Any] = []
 _serials = itertools.count()
 _known: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
@@ -20,9 +30,13 @@ class Term:
     def __init__(self, args: tuple[Any, ...]) -> None:
         self.args = args
         self.serial = next(_serials)
-        inner = [arg for arg in args if isinstance(arg, Term)]
-        self.axes: frozenset[Any] = frozenset().union(*(arg.axes for arg in inner))
-        self.depth: int = 1 + max((arg.depth for arg in inner), default=0)
+        axes, depth = _NO_AXES, 0
+        for arg in args:
+            if isinstance(arg, Term):
+                axes = axes | arg.axes if axes else arg.axes
+                depth = arg.depth if arg.depth > depth else depth
+        self.axes: frozenset[Any] = axes
+        self.depth: int = depth + 1
 
     def rebuild(self, args: tuple[Any, ...]) -> Any:
         """The same operation on other arguments, simplified anew."""
@@ -36,18 +50,42 @@ def interned(key: Hashable, make: Callable[[], T]) -> T:
     return term
 
 
+def remembered(function: F) -> F:
+    """Keeps a pure function's results for a compile, whose equal layers ask the same questions."""
+    _memos.append(functools.lru_cache(_MOST_REMEMBERED, typed=True)(function))
+    return cast(F, _memos[-1])
+
+
+@contextlib.contextmanager
+def making_many_terms() -> Iterator[None]:
+    """Surrounds a compile. Python's collector would keep searching its many small objects."""
+    first, *others = gc.get_threshold()
+    gc.set_threshold(first and max(first, _ALLOCATIONS_BETWEEN_COLLECTIONS), *others)
+    try:
+        yield
+    finally:
+        gc.set_threshold(first, *others)
+        for memo in _memos:
+            memo.cache_clear()
+
+
+@functools.cache
+def _field_names(kind: type) -> tuple[str, ...]:
+    is_dataclass = dataclasses.is_dataclass(kind)
+    return tuple(field.name for field in dataclasses.fields(kind)) if is_dataclass else ()
+
+
 def parts(value: Any) -> tuple[Any, ...]:
     """What lies directly inside a term, a tuple or a dataclass such as a kernel."""
     if isinstance(value, Term):
         return value.args
     if isinstance(value, tuple):
         return value
-    if dataclasses.is_dataclass(value):
-        return tuple(getattr(value, field.name) for field in dataclasses.fields(value))
-    return ()
+    names = _field_names(cast(Hashable, type(value)))
+    return tuple([getattr(value, name) for name in names]) if names else ()
 
 
-def walk(value: Any, enter: Callable[[Any], bool] = lambda term: True) -> Iterator[Any]:
+def walk(value: Any, enter: Callable[[Any], bool] | None = None) -> Iterator[Any]:
     """Each distinct term in a value, parents first, skipping the insides that `enter` refuses."""
     seen: set[Term] = set()
     pending = [value]
@@ -58,9 +96,10 @@ def walk(value: Any, enter: Callable[[Any], bool] = lambda term: True) -> Iterat
                 continue
             seen.add(item)
             yield item
-            if not enter(item):
-                continue
-        pending.extend(reversed(parts(item)))
+            if enter is None or enter(item):
+                pending += item.args[::-1]
+        elif type(item) not in (int, str):
+            pending += parts(item)[::-1]
 
 
 def find(kind: type[T], value: Any) -> list[T]:
@@ -77,14 +116,16 @@ def rewrite(value: T, replace: Callable[[Any, Callable[[Any], Any]], Any]) -> T:
 
     def visit(item: Any) -> Any:
         if not isinstance(item, Term):
+            if type(item) in (int, str):
+                return item
             if isinstance(item, tuple):
                 return tuple(map(visit, item))
-            return type(item)(*map(visit, parts(item))) if parts(item) else item
+            return type(item)(*map(visit, fields)) if (fields := parts(item)) else item
         if item not in done:
             new = replace(item, visit)
             if new is None:
                 args = tuple(map(visit, item.args))
-                same = all(a is b for a, b in zip(args, item.args, strict=True))
+                same = all(map(operator.is_, args, item.args))
                 new = item if same else item.rebuild(args)
             done[item] = new
         return done[item]
