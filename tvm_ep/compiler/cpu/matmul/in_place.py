@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from tvm_ep.compiler.cpu.matmul.operands import Operand, Range, Rows
 from tvm_ep.compiler.cpu.matmul.panels import Matrix
 from tvm_ep.compiler.ir.expr import Expr, Pointer, const, fma
-from tvm_ep.compiler.ir.sizes import Size, ceildiv, minimum, typical
+from tvm_ep.compiler.ir.sizes import Axis, Size, ceildiv, minimum, typical
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
@@ -18,7 +20,7 @@ _RUN = 64  # lines whose part of a matrix stays in the first-level cache for all
 _RUN_OF_WIDE_ROWS = 8  # about as many streams as the hardware follows
 _THIN = 256  # columns
 _CHAINS = 4  # of multiply-adds, that hide each other's latency
-_AHEAD = 24  # keys or values between the one that is read and the one that is prefetched
+_AHEAD = 24  # keys or values of float32 between the one that is read and the one that is prefetched
 _QUAD = 4  # lanes among which a shuffle is cheap on every CPU
 
 
@@ -41,6 +43,11 @@ def _group(code: CodeWriter, rows: Rows, first: Size, group: int) -> list[Pointe
     ]
 
 
+def _ahead(matrix: Matrix) -> int:
+    """The distance of a prefetch, which is as many bytes for narrow keys or values."""
+    return _AHEAD * max(4 // np.dtype(matrix.element.dtype).itemsize, 1)
+
+
 def _by_scaled_rows(code: CodeWriter, rows: Rows, matrix: Matrix, group: int) -> None:
     depth, columns, zero = matrix.depth.extent, matrix.column.extent, const(0, rows.sums.dtype)
     most_vectors = min((code.target.registers - 2) // (group + 1), 2 * _CHAINS)
@@ -56,7 +63,7 @@ def _by_scaled_rows(code: CodeWriter, rows: Rows, matrix: Matrix, group: int) ->
             totals = code.variables([zero] * group, j)
             with code.loop(minimum(depth - run * length, length), run * length) as k:
                 if not is_wide:
-                    matrix.prefetch(code, minimum(k + _AHEAD, depth - 1), j)
+                    matrix.prefetch(code, minimum(k + _ahead(matrix), depth - 1), j)
                 right = code.variable(matrix[k, j].astype(zero.dtype))
                 for left, total in zip(lefts, totals, strict=True):
                     code.assign(total, fma(left[k], right, total))
@@ -70,14 +77,20 @@ def _by_dot_products(code: CodeWriter, rows: Rows, matrix: Matrix, group: int) -
     depth, columns, dtype = matrix.depth.extent, matrix.column.extent, rows.sums.dtype
     lanes = code.lanes
     lane = code.lane(lanes, lanes)
+    # A vector of narrow elements is only a part of a cache line, which one prefetch brings.
+    is_fetched_whole = isinstance(depth, int) and depth <= _THIN and _ahead(matrix) > _AHEAD
 
     def totals_of(lefts: Sequence[Pointer], first: Size, count: int) -> list[Expr]:
         """For each row, a vector in which each of `count` columns has its partial sums."""
         if count * group < 2 * _CHAINS or count == 1:
             totals = [code.variables([const(0, dtype)] * group, lane) for _ in range(count)]
+            later = [minimum(first + j + _ahead(matrix), columns - 1) for j in range(count)]
+            for column in later if is_fetched_whole else ():
+                matrix.prefetch(code, Axis(depth), column)
             for k in code.masked_vectors(depth, lane):
                 for j, of_column in enumerate(totals):
-                    matrix.prefetch(code, k, minimum(first + j + _AHEAD, columns - 1))
+                    if not is_fetched_whole:
+                        matrix.prefetch(code, k, later[j])
                     right = code.variable(matrix[k, first + j].astype(dtype))
                     for left, total in zip(lefts, of_column, strict=True):
                         code.assign(total, fma(left[k], right, total))
