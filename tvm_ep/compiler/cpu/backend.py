@@ -6,7 +6,7 @@ from tvm_ep.compiler.backend import Kernel, Schedule
 from tvm_ep.compiler.cpu import recurrent, top_k, zero_points
 from tvm_ep.compiler.cpu.attention import attention
 from tvm_ep.compiler.cpu.attention.softmax import RowSoftmax
-from tvm_ep.compiler.cpu.convolution import channel_order, convolution, transposed
+from tvm_ep.compiler.cpu.convolution import by_size, channel_order, convolution, transposed
 from tvm_ep.compiler.cpu.coupling import RowsInLanes
 from tvm_ep.compiler.cpu.declining import reason_to_decline
 from tvm_ep.compiler.cpu.linear_attention import StripsThroughTime
@@ -49,6 +49,7 @@ class CpuBackend:
 
     def choose_algorithms(self, graph: Graph) -> None:
         planar = channel_order.planar_steps(graph, current_target())
+        planar = by_size.branch_on_size(graph, planar, current_target())
         for step in graph.rebuilding():
             match step.computation:
                 case Convolution() | TransposedConvolution() as conv if step in planar:

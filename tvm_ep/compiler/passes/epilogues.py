@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tvm_ep.compiler.ir.expr import Expr, Load, reductions
 from tvm_ep.compiler.ir.graph import Graph, Step, Tensor, loads
+from tvm_ep.compiler.ir.loops import Loops
 from tvm_ep.compiler.ir.sizes import Size
 from tvm_ep.compiler.ir.term import rewrite
 from tvm_ep.compiler.passes.uses import (
@@ -45,7 +46,8 @@ def with_epilogue(
     waiting = set(uses.readers[start.writes[0]])
     while waiting and len(steps) <= _LONGEST and steps[-1].writes[0] not in uses.pinned:
         step = min(waiting, key=uses.position.__getitem__)
-        if step in taken or step.branch != start.branch or not uses.is_definition(step):
+        is_pointwise = isinstance(step.computation, Loops) and uses.writes_alone(step)
+        if step in taken or step.branch != start.branch or not is_pointwise:
             break
         index = _position(step, members)
         if index is None:

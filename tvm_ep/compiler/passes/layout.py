@@ -71,7 +71,7 @@ def lay_out(graph: Graph) -> None:
         computation, schedule = _ordered(computation), redirect_loads(step.schedule, views)
         if not _has_lanes(computation):
             graph.add(computation, schedule)
-        elif computation.takes_epilogue and len(step.writes) == len(uses.writers[result]) == 1:
+        elif computation.takes_epilogue and len(step.writes) == 1 and uses.writes_alone(step):
             _add_with_dense_store(graph, with_dense_operands(computation), schedule)
         else:
             graph.add(with_dense_operands(computation), schedule)

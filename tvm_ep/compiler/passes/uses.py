@@ -33,6 +33,12 @@ class Uses:
         """Whether the step alone says what each element of its tensor is."""
         return isinstance(step.computation, Loops) and len(self.writers[step.writes[0]]) == 1
 
+    def writes_alone(self, step: Step) -> bool:
+        """Whether any other step that writes its tensor is on the other side of a branch."""
+        opposites = {(flag, not side) for flag, side in step.branch if isinstance(side, bool)}
+        others = (other for other in self.writers[step.writes[0]] if other is not step)
+        return all(not opposites.isdisjoint(other.branch) for other in others)
+
     def only_reader(self, step: Step) -> Step | None:
         """The one step, in the same branch, that needs what this one writes."""
         readers = self.readers[step.writes[0]]

@@ -52,12 +52,13 @@ def _workload(conv: costs.AnyConvolution) -> str:
     return key(conv.image, conv.weights, conv.windows, conv.groups)
 
 
-def _own_costs(conv: costs.AnyConvolution, target: Target) -> tuple[float, float]:
+def _own_costs(conv: costs.AnyConvolution, target: Target, side: int) -> tuple[float, float]:
     """With the channels last, and in planes. An order that is ruled out costs infinitely much."""
     asked = Knobs(_workload(conv)).get("planes") if costs.can_be_planar(conv) else 0
     if asked is not None:
         return (math.inf, 0.0) if asked else (0.0, math.inf)
-    return costs.with_channels_last(conv, target), costs.in_planes(conv, target) / _WORTHWHILE
+    last = costs.with_channels_last(conv, target, side)
+    return last, costs.in_planes(conv, target, side) / _WORTHWHILE
 
 
 def planar_steps(graph: Graph, target: Target) -> set[Step]:
@@ -67,14 +68,14 @@ def planar_steps(graph: Graph, target: Target) -> set[Step]:
     }
     if not any(map(costs.can_be_planar, convs.values())):
         return set()
-    region_of = _regions(graph)
+    region_of, side = _regions(graph), costs.likely_side()
     layers = []
     for step, conv in convs.items():
         ends = [
-            (region_of((t, _CHANNELS)), costs.transposing(t, target))
+            (region_of((t, _CHANNELS)), costs.transposing(t, target, side))
             for t in (conv.image, conv.result)
         ]
-        layers.append(_CostedConvolution(step, _own_costs(conv, target), tuple(ends)))
+        layers.append(_CostedConvolution(step, _own_costs(conv, target, side), tuple(ends)))
     neighbours: dict[Region, list[_CostedConvolution]] = defaultdict(list)
     for layer in layers:
         for region, _ in layer.ends:
@@ -85,7 +86,7 @@ def planar_steps(graph: Graph, target: Target) -> set[Step]:
     for tensor, axis in _row_major_axes(graph):
         if (region := region_of((tensor, axis))) in fixed:
             is_last = all(size == 1 for size in tensor.shape[axis + 1 :])
-            fixed[region][is_last] += costs.transposing(tensor, target)
+            fixed[region][is_last] += costs.transposing(tensor, target, side)
 
     def improved(start: bool) -> tuple[float, dict[Region, bool]]:
         regions = dict.fromkeys(neighbours, start)

@@ -18,6 +18,7 @@ _TRANSPOSING = 14  # an element
 _TRANSPOSING_BESIDE_WIDE_VECTORS = 22  # which multiply faster than memory follows
 _STAGING = 3  # an element
 _STAGING_A_LINE = 80
+_STARTING_A_FREE_BLOCK = 6000  # whose sizes are worked out in the run, as are its lines' masks
 _POINTING = 50  # at one tap of one pixel
 _FINISHING_A_PIXEL, _FINISHING_A_LINE = 100, 60
 _PACKING = 60  # a weight that is not constant
@@ -29,13 +30,13 @@ _LONGEST_LIKELY_SIDE = 128
 _SIDE_BY_CHANNELS = 7168
 
 
-def _guess(size: Size) -> int:
-    """The likely length of an image's side, from a guess at those of the partition's inputs."""
-    return max(typical(size, current().once(_likely_side, _likely_side)), 1)
+def _guess(size: Size, side: int) -> int:
+    """What a size comes to, if the partition's inputs have that side."""
+    return max(typical(size, side), 1)
 
 
-def _likely_side() -> int:
-    """Networks halve an image as they double its channels."""
+def likely_side() -> int:
+    """A guess at the side of the partition's inputs. Networks halve it as they double channels."""
     images = (x for x in current().inputs if x.rank > 3 and not x.is_static)
     channels = max((x.shape[1] for x in images if isinstance(x.shape[1], int)), default=1)
     return min(_SIDE_BY_CHANNELS // max(channels, 1), _LONGEST_LIKELY_SIDE)
@@ -45,11 +46,11 @@ def _batch(tensor: Tensor) -> int:
     return tensor.shape[0] if isinstance(tensor.shape[0], int) else 1
 
 
-def transposing(tensor: Tensor, target: Target) -> float:
+def transposing(tensor: Tensor, target: Target, side: int) -> float:
     """The cost of turning an image from one order into the other."""
     if tensor.rank < 3:
         return 0
-    channels, *sides = (_guess(size) for size in tensor.shape[1:])
+    channels, *sides = (_guess(size, side) for size in tensor.shape[1:])
     pixels = math.prod(sides)
     is_wide = target.vector_bytes == 64 and not target.splits_vectors
     each = _TRANSPOSING_BESIDE_WIDE_VECTORS if is_wide else _TRANSPOSING
@@ -74,12 +75,12 @@ def _group_size(conv: AnyConvolution) -> tuple[int, int]:
     return pair if isinstance(conv, Convolution) else pair[::-1]
 
 
-def in_planes(conv: AnyConvolution, target: Target) -> float:
+def in_planes(conv: AnyConvolution, target: Target, side: int) -> float:
     filters, _ = _group_size(conv)
-    sides = [_guess(each.outputs) for each in conv.windows]
+    sides = [_guess(each.outputs, side) for each in conv.windows]
     if isinstance(conv, Convolution):
         return _planar(conv, conv.windows, sides, filters, target)
-    blocks = [-(-side // each.stride) for side, each in zip(sides, conv.windows, strict=True)]
+    blocks = [-(-n // each.stride) for n, each in zip(sides, conv.windows, strict=True)]
     total = _INTERLEAVING * _batch(conv.image) * conv.groups * filters * math.prod(sides)
     return total + sum(
         _planar(
@@ -113,12 +114,15 @@ def _planar(
     staged_lines = channels * lines * math.prod(len(each.starts) for each in splits)
     staging = staged_lines * (pitch * _STAGING + _STAGING_A_LINE)
     finishing = filters * lines * _FINISHING_A_LINE
-    return _batch(conv.image) * conv.groups * (products + staging + finishing)
+    starting = 0.0
+    if not all(isinstance(each.outputs, int) for each in windows):
+        starting = _STARTING_A_FREE_BLOCK + staged_lines * _STAGING_A_LINE + finishing
+    return _batch(conv.image) * conv.groups * (products + staging + finishing + starting)
 
 
-def with_channels_last(conv: AnyConvolution, target: Target) -> float:
+def with_channels_last(conv: AnyConvolution, target: Target, side: int) -> float:
     (filters, channels), w = _group_size(conv), conv.weights
-    sides = [_guess(each.outputs) for each in conv.windows]
+    sides = [_guess(each.outputs, side) for each in conv.windows]
     pixels, taps = _batch(conv.image) * math.prod(sides), math.prod(w.static_shape[2:])
     lanes = target.lanes() // (2 if target.splits_vectors else 1)
     packing = 0 if w.recipe else _PACKING * math.prod(w.static_shape)

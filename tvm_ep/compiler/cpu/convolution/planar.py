@@ -12,7 +12,7 @@ import collections
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -30,8 +30,10 @@ from tvm_ep.compiler.ir.expr import (
     below,
     const,
     fma,
+    guarded,
     inside,
     lift,
+    where,
 )
 from tvm_ep.compiler.ir.graph import Tensor, current
 from tvm_ep.compiler.ir.sizes import (
@@ -240,52 +242,70 @@ class Planar(Schedule[PlanarConvolution]):
         down, across = Taps.of(conv.line_window), Taps.of(conv.window)
         phases = len(down.starts) * len(across.starts)
         spacing, width = conv.window.stride, columns[1] + across.halo
-        spans = []  # of each phase: its first input, and the columns that fall on the image
+        left = code.index(columns[0] * spacing)
+        # Each phase's first input, and its first column on the image and their number.
+        spans = []
         for start in across.starts:
-            source = columns[0] * spacing + start
-            begin = code.index(minimum(maximum(ceildiv(-source, spacing), 0), width))
-            end = minimum(
-                maximum(ceildiv(conv.input_column.extent - source, spacing), begin), width
-            )
-            spans.append((source, begin, code.index(end)))
+            begin = code.index(minimum(maximum(ceildiv(-left - start, spacing), 0), width))
+            end = minimum(ceildiv(conv.input_column.extent - left - start, spacing), width)
+            spans.append((left + start, begin, code.index(maximum(end - begin, 0))))
+        whole_width = round_up(width, code.lanes)  # The excess falls on what is staged later.
         with (
             code.loop(conv.channel.extent) as channel,
             code.loop(conv.slab_tap.extent) as slab_tap,
-            code.loop(lines[1] + down.halo) as line,
         ):
             layer = staged + (channel * conv.slab_tap.extent + slab_tap) * phases * block.plane
             own = at | {conv.channel: channel, conv.slab_tap: slab_tap}
-            for number, start in enumerate(down.starts):
-                source_line = (lines[0] + line) * conv.line_window.stride + start
-                pixel = substitute(conv.pixel.element, own | {conv.input_line: source_line})
-                rows = [
-                    layer + ((number * len(spans) + phase) * block.plane + line * block.pitch)
-                    for phase in range(len(spans))
-                ]
+            lowest, highest = _ends_of_the_input(code, conv, own)
+            with code.loop(len(down.starts)) as number, code.loop(lines[1] + down.halo) as line:
+                source_line = (lines[0] + line) * conv.line_window.stride + _pick(
+                    down.starts, number
+                )
+                corner = own | {conv.input_line: source_line, conv.input_column: 0}
+                pixels = Pointer(address_of(substitute(conv.pixel.element, corner)), "float32")
+                first, last = pixels + spans[0][0], pixels + spans[-1][0] + whole_width * spacing
                 is_inside = inside([source_line], [conv.input_line.extent])
-                is_inside &= substitute(conv.inside_input, own)
-                with code.when(is_inside):
-                    for row, (source, begin, end) in zip(rows, spans, strict=True):
-                        _clear(code, row, begin)
-                        _clear(code, row + end, width - end)
-                        for j in code.vectors(code.index(end - begin)):
-                            column = {conv.input_column: source + (begin + j) * spacing}
-                            code.store(row[begin + j], substitute(pixel, column))
-                with code.when(~is_inside):
-                    for row in rows:
-                        _clear(code, row, width)
+                is_inside = code.variable(is_inside & substitute(conv.inside_input, own))
+                is_safe = below(lowest, first.address) & below(last.address, highest)
+                rows = layer + (number * len(spans) * block.plane + line * block.pitch)
+
+                def stage(choose: Callable[[Expr, Expr, float], Expr]) -> None:
+                    for j in code.vectors(whole_width):
+                        for phase, (source, begin, count) in enumerate(spans):
+                            is_real = lift(j - begin, "uint32") < lift(count, "uint32")
+                            value = choose(is_real, pixels[source + j * spacing], 0.0)
+                            code.store(rows[phase * block.plane + j], value)
+
+                # Masks are slow, so whole vectors are read wherever they stay within the tensor.
+                with code.when(is_inside & is_safe):
+                    stage(where)
+                with code.otherwise():
+                    with code.when(is_inside):
+                        stage(guarded)
+                    with code.otherwise():
+                        stage(lambda *_: const(0, "float32"))
+
+
+def _pick(sizes: Sequence[Size], number: Size) -> Size:
+    """One of a few sizes, by a number that is known only in the run."""
+    rises = (b - a for a, b in itertools.pairwise(sizes))
+    return sizes[0] + sum(rise * minimum(maximum(number - i, 0), 1) for i, rise in enumerate(rises))
+
+
+def _ends_of_the_input(
+    code: CodeWriter, conv: PlanarConvolution, at: dict[Axis, Size]
+) -> tuple[Size, Size]:
+    """The addresses of two pixels that lie far apart. All between them is safe to read."""
+    axes = conv.image, conv.group, conv.channel, conv.input_line, conv.input_column
+    first, last = (dict.fromkeys(axes, 0), {axis: axis.extent - 1 for axis in axes})
+    address = address_of(conv.pixel.element)
+    return code.index(substitute(address, at | first)), code.index(substitute(address, at | last))
 
 
 def _even_part(extent: Size, most: Size, multiple: int) -> Size:
     """The length of the parts, if as few as possible are about equally long."""
     length = round_up(ceildiv(extent, maximum(ceildiv(extent, most), 1)), multiple)
     return maximum(minimum(length, extent), 1)
-
-
-def _clear(code: CodeWriter, row: Pointer, count: Size) -> None:
-    """It goes on to the end of a vector, over what is staged later."""
-    for j in code.vectors(round_up(count, code.lanes)):
-        code.store(row[j], const(0, row.dtype))
 
 
 @dataclass(frozen=True)
