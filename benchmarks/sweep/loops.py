@@ -5,7 +5,16 @@ import math
 import numpy as np
 import onnx
 
-from benchmarks.sweep.drawing import NUMBERS, ROWS, WIDTHS, Drawing, affordable, family, require
+from benchmarks.sweep.drawing import (
+    FLOATS,
+    NUMBERS,
+    ROWS,
+    WIDTHS,
+    Drawing,
+    affordable,
+    family,
+    require,
+)
 
 _OF_FLOATS = (
     *("Relu", "Sigmoid", "Tanh", "Exp", "Log", "Sqrt", "Erf", "Gelu", "Softplus", "Elu", "Sin"),
@@ -75,13 +84,16 @@ def reduction(d: Drawing) -> onnx.ModelProto:
     if op_type == "CumSum":
         return d.model(d.node(op_type, x, d.constant(axis)))
     if op_type == "TopK":
-        require((k := d.pick(1, 5, 10, 50, 100, 300)) < shape[axis])
+        require((k := d.pick(1, 5, 10, 50, 100, 300, 1000)) < shape[axis])
+        axis = 0 if shape[0] > k and d.chance(0.3) else axis
+        if d.chance(0.25):
+            d.feeds[x] = np.sort(d.feeds[x], axis)
         return d.model(*d.results(2, op_type, x, d.constant([k]), axis=axis))
     axes = d.pick([axis], [axis], [axis], list(range(axis, len(shape))))
     return d.model(d.node(op_type, x, d.constant(axes), keepdims=d.pick(0, 1)))
 
 
-@family(5)
+@family(5, (*FLOATS, "float64"))
 def normalisation(d: Drawing) -> onnx.ModelProto:
     kind = d.pick(
         *("Softmax", "Softmax", "Softmax", "LogSoftmax", "Lp", "Layer", "Layer"),

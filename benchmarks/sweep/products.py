@@ -44,7 +44,10 @@ def conv_layer(
     variable: float = 0,
 ) -> tuple[str, Shape]:
     batch, channels, *extents = shape
-    rank, dilation = len(extents), d.pick(*[1] * 8, 2, 4) if size > 1 and stride == 1 else 1
+    rank, dilation = (
+        len(extents),
+        d.pick(*[1] * 12, 2, 2, 4, 12, 36) if size > 1 and stride == 1 else 1,
+    )
     pad = 0 if stride == size else dilation * (size // 2)
     extents = [(n + 2 * pad - dilation * (size - 1) - 1) // stride + 1 for n in extents]
     require(min(extents) > 0)
@@ -72,7 +75,10 @@ def grouped(d: Drawing) -> onnx.ModelProto:
     shape = d.image_shape(rank=d.pick(2, 2, 2, 1))
     width = d.pick(1, 1, 1, 1, 2, 4, 8, 16, 32)
     require(shape[1] % width == 0 and shape[1] > width)
-    filters, size = shape[1] * d.pick(1, 1, 1, 1, 2), d.pick(3, 3, 3, 5, 7, 1 if width > 1 else 3)
+    filters, size = (
+        shape[1] * d.pick(1, 1, 1, 1, 2),
+        d.pick(3, 3, 3, 5, 7, 1 if width > 1 else d.pick(3, 13, 31)),
+    )
     x, stride = d.image(shape), d.pick(1, 1, 2)
     y, _ = conv_layer(d, x, shape, filters, size, stride, shape[1] // width, variable=0.05)
     return d.model(activation(d, y))
@@ -80,16 +86,22 @@ def grouped(d: Drawing) -> onnx.ModelProto:
 
 @family(3)
 def conv_transpose(d: Drawing) -> onnx.ModelProto:
-    batch, channels, *extents = shape = d.image_shape(rank=d.pick(2, 2, 1))
+    batch, channels, *extents = d.image_shape(rank=d.pick(2, 2, 1))
+    if d.chance(0.25):  # A generator starts from a few pixels.
+        extents = [d.pick(1, 2, 4)] * len(extents)
+    shape = batch, channels, *extents
     rank, group = len(extents), d.pick(*[1] * 7, channels)
-    size, stride = d.pick((2, 2), (2, 2), (4, 2), (4, 2), (3, 2), (3, 1), (16, 8))
+    size, stride = d.pick((2, 2), (2, 2), (4, 2), (4, 2), (3, 2), (3, 1), (16, 8), (7, 1))
     filters, places = d.pick(1, *CHANNELS) if group == 1 else 1, batch * math.prod(extents)
     affordable(
         elements=places * stride**rank * filters * group,
         multiplications=places * channels * filters * size**rank,
     )
-    weights = _operand(d, (channels, filters, *[size] * rank), channels // group, variable=0.05)
-    window = {"strides": [stride] * rank, "pads": [(size - stride + 1) // 2] * 2 * rank}
+    weights = _operand(d, (channels, filters, *[size] * rank), channels // group, variable=0.15)
+    window = {
+        "strides": [stride] * rank,
+        "pads": [0 if size == 7 else (size - stride + 1) // 2] * 2 * rank,
+    }
     y = d.node("ConvTranspose", d.image(shape), weights, group=group, **window)
     return d.model(activation(d, y))
 
@@ -127,7 +139,11 @@ def conv_block(d: Drawing) -> onnx.ModelProto:
 
 @family(7)
 def matmul(d: Drawing) -> onnx.ModelProto:
-    rows, depth, columns = d.pick(*ROWS), d.pick(3, *WIDTHS), d.pick(1, 2, 10, *WIDTHS, 32000)
+    rows, depth, columns = (
+        d.pick(*ROWS),
+        d.pick(3, *WIDTHS),
+        d.pick(1, 2, 10, *WIDTHS, 32000, 100000),
+    )
     kind = d.pick("MatMul", "MatMul", "Gemm", "batched", "Einsum")
     batch = d.pick(2, 8, 12, 64) if kind in ("batched", "Einsum") else 1
     outputs = batch * rows * columns
@@ -188,4 +204,9 @@ def recurrent(d: Drawing) -> onnx.ModelProto:
     w, r = (_operand(d, (sides, gates * hidden, n), 4 * n, variable=0) for n in (width, hidden))
     x, bias = d.data((steps, batch, width), [0, 1]), d.constant(d.normal(sides, 2 * gates * hidden))
     direction = "forward" if sides == 1 else "bidirectional"
-    return d.model(d.node(op_type, x, w, r, bias, hidden_size=hidden, direction=direction))
+    operands = [x, w, r, bias]
+    if d.chance(0.3):  # The sequences are padded.
+        operands.append(
+            d.input(d.rng.integers(1, steps // d.pick(1, 8) + 2, batch, "int32").clip(1, steps))
+        )
+    return d.model(d.node(op_type, *operands, hidden_size=hidden, direction=direction))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tvm_ep.compiler.backend import Kernel, Schedule
-from tvm_ep.compiler.cpu import recurrent, top_k, zero_points
+from tvm_ep.compiler.cpu import byte_tables, recurrent, top_k, zero_points
 from tvm_ep.compiler.cpu.attention import attention
 from tvm_ep.compiler.cpu.attention.softmax import RowSoftmax
 from tvm_ep.compiler.cpu.convolution import by_size, channel_order, convolution, transposed
@@ -48,6 +48,8 @@ class CpuBackend:
         return reason_to_decline(computation)
 
     def choose_algorithms(self, graph: Graph) -> None:
+        if current_target().can_look_up_bytes:
+            byte_tables.tabulate(graph)
         planar = channel_order.planar_steps(graph, current_target())
         planar = by_size.branch_on_size(graph, planar, current_target())
         for step in graph.rebuilding():

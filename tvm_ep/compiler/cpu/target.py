@@ -73,6 +73,11 @@ class Target:
         return {16: "ssse3", 32: "avx2", 64: "avx512bw"}[self.vector_bytes] in self.features
 
     @property
+    def can_look_up_bytes(self) -> bool:
+        """Whether shuffles read a table for 32 bytes at once."""
+        return "avx2" in self.features
+
+    @property
     def has_slow_denormals(self) -> bool:
         """Intel's cores take a hundred times as long over them. AMD's and Arm's do not."""
         return self.architecture == "x86_64" and not self.name.startswith("znver")

@@ -68,6 +68,24 @@ def nearest_bytes(function: Function, real: Tir, zero: Tir) -> Tir:
     return saturated(intrinsic("sadd.sat", f"int16x{lanes}", int16s, cast(zero, "int16")), dtype)
 
 
+def looked_up(function: Function, sixteenths: Sequence[Tir], places: Tir) -> Tir:
+    """The bytes of a table of 256 at some uint8 places, by AVX2's shuffles of 16 bytes each."""
+    dtype, lanes = type_of(sixteenths[0])[0], type_of(places)[1]
+    vectors = []
+    for start in range(0, lanes, 32):
+        own = function.keep(shuffle([places] * 2, [min(start + i, lanes - 1) for i in range(32)]))
+        low = function.keep(tirx.BitwiseAnd(own, constant(15, "uint8", 32)))
+        tables = (shuffle([each] * 2, range(32)) for each in sixteenths)
+        found = [intrinsic("x86.avx2.pshuf.b", f"{dtype}x32", each, low) for each in tables]
+        for bit in (16, 32, 64, 128):
+            masked = tirx.BitwiseAnd(own, constant(bit, "uint8", 32))
+            is_clear = function.keep(tirx.EQ(masked, constant(0, "uint8", 32)))
+            pairs = zip(found[::2], found[1::2], strict=True)
+            found = [function.keep(tirx.Select(is_clear, a, b)) for a, b in pairs]
+        vectors += found
+    return shuffle(vectors, range(lanes))
+
+
 def _through_llvm(
     function: Function, name: str, dtype: str, elements: Sequence[str], operands: Sequence[Tir]
 ) -> Tir:

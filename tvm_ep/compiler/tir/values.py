@@ -38,7 +38,7 @@ from tvm_ep.compiler.ir.sizes import (
 from tvm_ep.compiler.ir.term import Term, find, substitute
 from tvm_ep.compiler.tir import math, operations
 from tvm_ep.compiler.tir.function import Function
-from tvm_ep.compiler.tir.intrinsics import call_on_words, nearest_bytes, opaque
+from tvm_ep.compiler.tir.intrinsics import call_on_words, looked_up, nearest_bytes, opaque
 from tvm_ep.compiler.tir.operations import OPERATIONS, Tir, constant, spread, vector_type
 from tvm_ep.compiler.tir.scattered_reads import find_runs, read_runs
 from tvm_ep.compiler.tir.target import VectorTarget
@@ -71,6 +71,14 @@ def _in_every_lane(condition: Expr, lane: Lane) -> Expr | None:
         return a and b and a & b
     if isinstance(condition, IsNegative) and isinstance(slope := stride(condition.size, lane), int):
         return substitute(condition, {lane: lane.width - 1 if slope > 0 else 0})
+    return None
+
+
+def _place_in_a_table(read: Read) -> Expr | None:
+    """The uint8 that is the whole offset of a byte. Only a table of 256 bytes may be read so."""
+    if read.dtype in ("uint8", "int8") and isinstance(read.offset, Computed):
+        for operand in operands_of(read.offset.value, "cast"):
+            return operand if operand.dtype == "uint8" else None
     return None
 
 
@@ -259,6 +267,9 @@ class Values:
         load = functools.partial(self._load_run, pointer, stored)
         if lane and stride(offset, lane) == 1:
             loaded = load(substitute(offset, {lane: 0}), lanes, mask)
+        elif lanes >= 16 and self.target.can_look_up_bytes and (byte := _place_in_a_table(read)):
+            sixteenths = [load(start, 16, None) for start in range(0, 256, 16)]
+            loaded = looked_up(self.function, sixteenths, self.value(byte))
         elif lane and (runs := find_runs(offset, lane, lanes, mask is not None)):
             loaded = read_runs(runs, mask, load)
         else:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Knobs, Schedule
 from tvm_ep.compiler.cpu.epilogue import finish
-from tvm_ep.compiler.cpu.formats.format import Format, RowTable
+from tvm_ep.compiler.cpu.formats.format import Format, Plain, RowTable
 from tvm_ep.compiler.cpu.matmul.blocking import Block, Sections, panel_columns, shared_blocks
 from tvm_ep.compiler.cpu.matmul.microkernel import Span, Tile
 from tvm_ep.compiler.cpu.matmul.operands import Rows, start_of
@@ -54,6 +54,8 @@ _SHORT_ROW_BLOCK = 48
 _THIN, _WIDE = 64, 256  # the depth and the columns of an outer product
 _COST_OF_A_WEIGHT = 8  # of fetching it, in multiply-adds
 _SHALLOW = 256
+_SHORT_PANEL = 128  # lines
+_FAR_WEIGHTS = 2  # for each byte of the second-level cache, beyond which they come from memory
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,10 @@ def add_packed(
     target, product = current_target(), format.prepare(product)
     right = Load.of(product.right.element)
     tile = Tile.choose(target, format, product.column.extent, knobs.get("vectors"))
+    depth = bounds(_depth(product))[1]
+    is_large = depth * typical(product.column.extent) > _FAR_WEIGHTS * target.cache_bytes
+    if is_large and depth <= _SHORT_PANEL and isinstance(format, Plain):
+        tile = dataclasses.replace(tile, has_short_panels=True)
     # This part of a panel, and the next that is being prefetched, stay in the cache.
     cached_lines = knobs.get("depth_block") or target.cache_bytes // 8 // tile.line_bytes
     matrices, taps = levels or right.tensor, product.tap.extent

@@ -37,6 +37,8 @@ class Tile:
     height: int
     vectors: int
     lanes: int
+    # Its panels come from memory, and are too short for very few rows to read as several streams.
+    has_short_panels: bool = False
 
     @staticmethod
     def choose(
@@ -225,7 +227,11 @@ class _Pass:
             )
         elif tile.dtype == "int32":  # LLVM would regroup unrolled sums, and run out of registers.
             self._in_one_sum(format.dot.shape.words)
-        elif chains == 1 or self.height * tile.vectors >= _SUMS_IN_FLIGHT:
+        elif (
+            (tile.has_short_panels and self.height <= _STREAMING_ROWS)
+            or chains == 1
+            or self.height * tile.vectors >= _SUMS_IN_FLIGHT
+        ):
             self._in_one_sum()
         else:  # Chains round differently, and equal rows of one matrix should stay equal.
             with self.code.when(below(self.number, 1)):
@@ -342,7 +348,8 @@ class _Pass:
 
     def _prefetch(self, ahead: Sequence[Span], lines_done: Size, line: Size, size: int = 0) -> None:
         """Fetches a line's share of the spans or, for very few rows, what lies further on."""
-        if self.height <= _STREAMING_ROWS and self.tile.format.per_word > 1:
+        is_one_stream = self.tile.format.per_word > 1 or self.tile.has_short_panels
+        if self.height <= _STREAMING_ROWS and is_one_stream:
             for offset in range(0, size or self.tile.line_bytes, self.code.target.cache_line_bytes):
                 self.code.prefetch(line + offset + _STREAMING_DISTANCE)
             return
