@@ -53,7 +53,7 @@ def grow(rng, leaves, vote, modes=MODES, dtype="float32"):
     mode, first = rng.choice(modes), rng.integers(1, leaves)
     drawn = values(rng, 1, dtype)
     if mode == "MEMBER":  # ORT takes only whole numbers
-        drawn = values(rng, rng.integers(1, 12), "int64").astype(dtype)
+        drawn = values(rng, rng.choice([1, 2, 3, 11]), "int64").astype(dtype)
     children = tuple(grow(rng, count, vote, modes, dtype) for count in (first, leaves - first))
     return Node(mode, int(rng.integers(COLUMNS)), tuple(drawn), rng.random() < 0.3, children)
 

@@ -58,9 +58,9 @@ class Tables:
 
     def category_bits(self, key: Expr, probe: Size) -> Expr:
         """A set probe's value for that key."""
-        categories = self._categories + (probe - self.first_set_probe) * CATEGORIES_IN_A_PROBE
+        limits = self._categories + (probe - self.first_set_probe) * 2 * CATEGORIES_IN_A_PROBE
         bits = (
-            key.equals(categories[bit]).astype(self.word) << bit
+            ((key >= limits[2 * bit]) & (key <= limits[2 * bit + 1])).astype(self.word) << bit
             for bit in range(CATEGORIES_IN_A_PROBE)
         )
         return functools.reduce(Expr.__or__, bits)

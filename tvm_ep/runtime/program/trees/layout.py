@@ -37,7 +37,7 @@ class Header(IntEnum):
 
     COLUMN_TABLE = 9  # int32, for each probe
     NAN_TABLE = 10  # a word for each probe: the key of NaN
-    CATEGORY_TABLE = 11  # words: the keys of each set probe's categories
+    CATEGORY_TABLE = 11  # words: the lowest and the highest key of each set probe's categories
     TREE_TABLE = 12  # int32: the first tree that votes for each group of targets, and the end
     VOTE_TABLE = 13  # floats: each leaf's votes for its tree's group of targets
     # Two words for each place that a walk can be at, with the roots first. One is a threshold, and

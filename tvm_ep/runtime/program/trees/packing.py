@@ -19,7 +19,7 @@ from tvm_ep.runtime.program.trees.splits import (
     count_parents,
     deal_out,
     descend,
-    distinct_pairs,
+    distinct_tuples,
     splits_of,
 )
 
@@ -170,7 +170,7 @@ def _mask_tables(splits: Splits, inner: Array, leaf_labels: Array, word: str) ->
 
     probes, thresholds = splits.probes[inner], splits.thresholds[inner]
     is_set = probes >= splits.first_set_probe
-    (owners, edges), edge_of = distinct_pairs(probes, np.where(is_set, 0, thresholds))
+    (owners, edges), edge_of = distinct_tuples(probes, np.where(is_set, 0, thresholds))
     ranks, places = deal_out(owners, MOST_EDGES_IN_A_RANK)
     firsts = _starts(ranks, ranks[-1] + 1)
     tests = np.empty((len(inner), 2), np.int32)

@@ -12,6 +12,8 @@ from tvm_ep.runtime.program.trees.layout import CATEGORIES_IN_A_PROBE
 LOWEST, HIGHEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
 """The two keys of NaN. In 32-bit words they saturate."""
 
+_SMALL_SET = 31  # in ORT: it has fewer members than this, and each is from 0 to below this
+
 
 @dataclass(frozen=True)
 class Splits:
@@ -22,7 +24,7 @@ class Splits:
     children: Array  # each node's child that stays, and its child that jumps
     probe_columns: Array
     probe_nans: Array
-    categories: Array  # a row of keys for each set probe
+    categories: Array  # for each set probe and category, the lowest and the highest key
 
     @property
     def first_set_probe(self) -> int:
@@ -51,7 +53,7 @@ def splits_of(forest: Forest) -> Splits:
         children,
         np.append(0, kinds // 2),
         np.append(LOWEST, np.where(kinds % 2, HIGHEST, LOWEST)),
-        np.empty((0, CATEGORIES_IN_A_PROBE), np.int64),
+        np.empty((0, CATEGORIES_IN_A_PROBE, 2), np.int64),
     )
     is_set = (modes >= Mode.EQ) & (modes <= Mode.MEMBER)
     return _with_sets(forest, ordered, is_set) if is_set.any() else ordered
@@ -62,20 +64,30 @@ def _keys(values: Array) -> Array:
     return np.where(np.signbit(values), -magnitudes, magnitudes)
 
 
+def _member_keys(forest: Forest) -> Array:
+    """The lowest and the highest key that count as each member of a set.
+
+    ORT looks a large set up by a value's whole part, and compares with a small one exactly.
+    """
+    nodes, members = forest.member_nodes, forest.members
+    is_large = np.bincount(nodes) >= _SMALL_SET
+    is_large[nodes[(members < 0) | (members >= _SMALL_SET)]] = True
+    truncates, keys = is_large[nodes] & (members == np.trunc(members)), _keys(members)
+    lowest = np.where(truncates & (members <= 0), np.minimum(_keys(members - 1) + 1, keys), keys)
+    highest = np.where(truncates & (members >= 0), np.maximum(_keys(members + 1) - 1, keys), keys)
+    return np.stack([lowest, highest], 1)
+
+
 def _members(forest: Forest, is_set: Array) -> tuple[Array, Array]:
-    """Pairs of a node and a key for which it jumps. An empty set gets a key that no row has."""
+    """Nodes, each with a range of keys for which it jumps. An empty set's has no row's key."""
     modes = forest.modes
     single = np.flatnonzero(is_set & (modes != Mode.MEMBER) & ~np.isnan(forest.thresholds))
     with_nan = np.flatnonzero(is_set & (modes != Mode.NEQ) & forest.missing_is_true)
-    nodes = np.concatenate([single, forest.member_nodes, with_nan])
+    nodes = np.concatenate([forest.member_nodes, single, with_nan])
     empty = np.setdiff1d(np.flatnonzero(is_set), nodes)
-    keys = (
-        _keys(forest.thresholds[single]),
-        _keys(forest.members),
-        np.full(len(with_nan), HIGHEST),
-        np.full(len(empty), LOWEST),
-    )
-    return np.concatenate([nodes, empty]), np.concatenate(keys)
+    special = np.repeat([HIGHEST, LOWEST], [len(with_nan), len(empty)])
+    exact = np.append(_keys(forest.thresholds[single]), special)
+    return np.append(nodes, empty), np.concatenate([_member_keys(forest), np.stack([exact] * 2, 1)])
 
 
 def _chains(forest: Forest, children: Array, is_set: Array) -> tuple[Array, Array]:
@@ -101,12 +113,12 @@ def _with_sets(forest: Forest, ordered: Splits, is_set: Array) -> Splits:
     """A set becomes a node for each of the set probes that hold some of its categories."""
     firsts, children = _chains(forest, ordered.children, is_set)
     nodes, keys = _members(forest, is_set)
-    (columns, categories), category_of = distinct_pairs(forest.columns[nodes], keys)
+    (columns, *categories), category_of = distinct_tuples(forest.columns[nodes], *keys.T)
     groups, bits = deal_out(columns, CATEGORIES_IN_A_PROBE)
-    table = np.full((groups[-1] + 1, CATEGORIES_IN_A_PROBE), LOWEST)
-    table[groups, bits] = categories
+    table = np.full((groups[-1] + 1, CATEGORIES_IN_A_PROBE, 2), LOWEST)
+    table[groups, bits] = np.stack(categories, 1)
 
-    (owners, test_groups), test_of = distinct_pairs(firsts[nodes], groups[category_of])
+    (owners, test_groups), test_of = distinct_tuples(firsts[nodes], groups[category_of])
     masks = np.zeros(len(owners), np.int64)
     np.bitwise_or.at(masks, test_of, 1 << bits[category_of])
     is_added = np.append(False, owners[1:] == owners[:-1])
@@ -129,15 +141,14 @@ def _with_sets(forest: Forest, ordered: Splits, is_set: Array) -> Splits:
     )
 
 
-def distinct_pairs(major: Array, minor: Array) -> tuple[tuple[Array, Array], Array]:
-    """The distinct pairs in order, and the place of each given pair among them."""
-    order = np.lexsort((minor, major))
-    major, minor = major[order], minor[order]
-    is_new = np.ones(len(order), bool)
-    is_new[1:] = (major[1:] != major[:-1]) | (minor[1:] != minor[:-1])
+def distinct_tuples(*fields: Array) -> tuple[list[Array], Array]:
+    """The fields of the distinct tuples, in order, and the place of each given tuple among them."""
+    order = np.lexsort(fields[::-1])
+    ordered = [field[order] for field in fields]
+    is_new = np.append(True, np.any([each[1:] != each[:-1] for each in ordered], 0))
     places = np.empty(len(order), np.int64)
     places[order] = np.cumsum(is_new) - 1
-    return (major[is_new], minor[is_new]), places
+    return [each[is_new] for each in ordered], places
 
 
 def deal_out(owners: Array, most: int) -> tuple[Array, Array]:
