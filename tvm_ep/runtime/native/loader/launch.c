@@ -27,8 +27,10 @@ enum {
 
 enum {
   SPINS_BEFORE_HELPING = 32, /* by when a worker that is present has claimed its own task */
-  SPINS_BEFORE_YIELDING = 256,
-  LONGEST_WAIT = 300000, /* nanoseconds; after that a thread is of more use to the pool */
+  /* In nanoseconds. On a busy machine a yield may cost a whole time slice, so the usual wait for
+   * the slowest task must end before it. */
+  LONGEST_SPIN = 60000,
+  LONGEST_WAIT = 300000, /* after which a thread is of more use to the pool */
 };
 
 enum { TASK_BITS = 16 };
@@ -159,12 +161,12 @@ static bool spin(Launch *launch, uint64_t turn, int spins) {
 
 /* Whether the turn has ended before the wait grew too long. */
 static bool wait_for_end(Launch *launch, uint64_t turn) {
-  if (spin(launch, turn, SPINS_BEFORE_YIELDING)) return true;
-  for (int64_t since = nanoseconds(); nanoseconds() - since < LONGEST_WAIT;) {
-    host_yield();
-    if (spin(launch, turn, SPINS_BEFORE_HELPING)) return true;
+  for (int64_t since = nanoseconds(); !spin(launch, turn, SPINS_BEFORE_HELPING);) {
+    int64_t waited = nanoseconds() - since;
+    if (waited > LONGEST_WAIT) return false;
+    if (waited > LONGEST_SPIN) host_yield();
   }
-  return false;
+  return true;
 }
 
 /* Each worker starts with the same part of every kernel, whose data its cache is likely to hold.
