@@ -21,8 +21,9 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("linux") and sys.platform != "linux":
-        pytest.skip("it tests what only Linux has")
+    for system, platform in (("Linux", "linux"), ("Windows", "win32")):
+        if item.get_closest_marker(system.lower()) and sys.platform != platform:
+            pytest.skip(f"it tests what only {system} has")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,7 @@
 """A first compile works in a process with no home folder, and no fork can catch it importing."""
 
+import pytest
+
 from tests.provider.models import run_python
 
 SCRIPT = """
@@ -26,5 +28,6 @@ print(session.report().compiles, "XDG_CACHE_HOME" in os.environ, *exposed)
 """
 
 
+@pytest.mark.linux
 def test_a_first_compile_needs_no_home_and_holds_forks_off_while_it_imports(empty_cache_dir):
     assert run_python(SCRIPT).split() == ["2", "False"]

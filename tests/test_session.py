@@ -1,5 +1,4 @@
 import json
-import os
 import tempfile
 
 import onnx
@@ -10,6 +9,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 import tvm_ep
 from tests.provider.models import OTHER_CPU, dense, mixed, rows, run_python, session_options
 from tests.support import assert_close, assert_on_tvm, check, cpu_session, tvm_session
+from tvm_ep.runtime.host import cpu
 
 CPU = "CPUExecutionProvider"
 DENSE = dense().SerializeToString()
@@ -104,7 +104,7 @@ def test_set_providers_moves_a_session_and_back():
         ({"provider_options": {"executer": "vm"}}, "did you mean 'executor'"),
         ({"provider_options": {"target": "haswel"}}, "haswel"),
         ({"provider_options": {"target": "haswel", "exclude_ops": "MatMul Relu"}}, "haswel"),
-        ({"provider_options": {"tuning_file_path": "/no/such.jsonl"}}, "/no/such.jsonl"),
+        ({"provider_options": {"tuning_file_path": "/no/such.jsonl"}}, r"no.such\.jsonl"),
         ({"provider_options": {"input_names": "xx", "input_shapes": "[1 8]"}}, "did you mean 'x'"),
         ({"provider_options": {"input_names": "x", "input_shapes": "[1 9]"}}, r"has \['n', 8\]"),
     ],
@@ -121,7 +121,7 @@ def test_a_mistake_raises_in_orts_own_session_too():
 
 
 @pytest.mark.parametrize(
-    "foreign", [OTHER_CPU, "neoverse-n1" if os.uname().machine == "x86_64" else "haswell"]
+    "foreign", [OTHER_CPU, "neoverse-n1" if cpu.host().architecture == "x86_64" else "haswell"]
 )
 def test_a_target_that_this_cpu_cannot_run_is_refused(foreign):
     with pytest.raises(tvm_ep.OptionError, match="which this CPU lacks"):
@@ -134,6 +134,7 @@ def test_an_old_ort_is_named_with_its_remedy(monkeypatch):
         tvm_ep.InferenceSession(DENSE)
 
 
+@pytest.mark.linux
 def test_a_compile_needs_no_program_and_no_temporary_folder(empty_cache_dir, monkeypatch, executor):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setattr(tempfile, "tempdir", "/no/such/folder")

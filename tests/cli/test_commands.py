@@ -25,6 +25,7 @@ def test_every_command_has_help(tvm_ep, command):
     assert f"Usage: tvm-ep {command}" in finished.out
 
 
+@pytest.mark.linux
 def test_the_installed_script_starts():
     script = Path(sys.executable).with_name("tvm-ep")
     assert subprocess.check_output([script, "--version"], text=True).startswith("tvm-ep ")

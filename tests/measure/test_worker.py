@@ -27,8 +27,8 @@ def test_an_error_comes_back_with_its_message(worker):
 
 
 def test_a_crash_costs_one_call(worker):
-    with pytest.raises(WorkerLostError, match="SIGKILL"):
-        worker.call(signal.raise_signal, signal.SIGKILL)
+    with pytest.raises(WorkerLostError, match=r"killed by SIGTERM|exited with status 3"):
+        worker.call(signal.raise_signal, signal.SIGTERM)  # which on Windows is an exit
     assert worker.call(abs, -1) == 1
 
 

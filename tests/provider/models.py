@@ -1,6 +1,5 @@
 """Small models that the provider's tests share, so that each is compiled once."""
 
-import platform
 import subprocess
 import sys
 import textwrap
@@ -10,11 +9,12 @@ import numpy as np
 import onnxruntime
 
 from tests.support import parse, random
+from tvm_ep.runtime.host import cpu
 
 # ORT ignores an attribute whose name begins like this, and we decline any that we do not know.
 UNSUPPORTED = "ai.onnx.ml.Binarizer<threshold=0.5, __unknown=1>"
 WIDTH = 8
-OTHER_CPU = "bdver2" if platform.machine() == "x86_64" else "a64fx"  # needs XOP, or SVE
+OTHER_CPU = "bdver2" if cpu.host().architecture == "x86_64" else "a64fx"  # needs XOP, or SVE
 
 
 def matrix(seed=0, width=WIDTH):

@@ -42,6 +42,7 @@ from tvm_ep.compiler.cpu.target import resolve_target
 from tvm_ep.precompile import compile_models
 from tvm_ep.provider import context_reader, partition
 from tvm_ep.runtime.host import cpu
+from tvm_ep.runtime.host import files as host_files
 from tvm_ep.runtime.storage import archive
 
 
@@ -92,12 +93,12 @@ def test_a_moved_group_loads_with_no_compiler_no_linker_and_no_cache(tmp_path):
 
     moved = made.rename(tmp_path / "moved")
     script = """
-        import sys
+        import psutil, sys
         from tests.provider.exporting import TRUSTED, load, rows
         stems = [f"{sys.argv[1]}/m{number}" for number in (1, 2)]
         sessions = [load(f"{s}_ctx.onnx", f"{s}.onnx", rows(3, 256), **TRUSTED) for s in stems]
         first, second = (each._provider.partitions[0].variants[0].weights[0] for each in sessions)
-        print(first is second, "m1_tvm.bin" in open("/proc/self/maps").read())
+        print(first is second, "m1_tvm.bin" in str(psutil.Process().memory_maps()))
         print("tvm" in sys.modules, "tvm_ep.compiler.frontend.analysis" in sys.modules)
     """
     environment = os.environ | {"PATH": "", "TVM_EP_CACHE_DIR": str(tmp_path / "cache")}
@@ -232,10 +233,10 @@ def test_altered_code_is_refused_before_it_is_loaded(tmp_path):
 def test_a_missing_side_file_or_another_groups_is_refused(tmp_path):
     path = export(dense(), tmp_path / "m.onnx")
     export(dense(matrix(1)), tmp_path / "fine_tuned.onnx")
-    (tmp_path / "fine_tuned_tvm.bin").replace(tmp_path / "m_tvm.bin")
+    host_files.replace(tmp_path / "fine_tuned_tvm.bin", tmp_path / "m_tvm.bin")
     with pytest.raises(InvalidGraph, match=r"m_tvm\.bin.*another model or group"):
         tvm_ep.InferenceSession(path)
-    (tmp_path / "m_tvm.bin").unlink()
+    host_files.remove(tmp_path / "m_tvm.bin")
     with pytest.raises(InvalidGraph, match=r"m_tvm\.bin.*missing"):
         tvm_ep.InferenceSession(path)
 

@@ -119,16 +119,16 @@ def signalled_in(monkeypatch, owner, name, error):
 
     def method(*args, **kwargs):
         monkeypatch.setattr(owner, name, original)
-        signal.raise_signal(signal.SIGUSR1)
+        signal.raise_signal(signal.SIGTERM)
 
-    original, before = getattr(owner, name), signal.signal(signal.SIGUSR1, handler)
+    original, before = getattr(owner, name), signal.signal(signal.SIGTERM, handler)
     monkeypatch.setattr(owner, name, method)
     try:
         with pytest.raises(type(error)) as raised:
             yield
-        assert raised.value is error and signal.getsignal(signal.SIGUSR1) is handler
+        assert raised.value is error and signal.getsignal(signal.SIGTERM) is handler
     finally:
-        signal.signal(signal.SIGUSR1, before)
+        signal.signal(signal.SIGTERM, before)
 
 
 @pytest.mark.parametrize(

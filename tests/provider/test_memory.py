@@ -47,12 +47,14 @@ def held_and_peak(path, feeds, **options):
 
 
 @pytest.mark.parametrize("freeze_weights", [True, False])
+@pytest.mark.linux
 def test_a_table_in_external_data_stays_mapped(tmp_path, freeze_weights):
     model = parse(LOOKUP, odd=random(1025, dtype="uint8"), table=(table := random(32768, 512)))
     held, peak = held_and_peak(saved(model, tmp_path, True), IDS, freeze_weights=freeze_weights)
     assert max(held, peak) < 0.2 * table.nbytes
 
 
+@pytest.mark.linux
 def test_a_table_of_4_bit_codes_stays_mapped_too(tmp_path):
     text = "g (int64[n] ids) => (y) { y = com.microsoft.GatherBlockQuantized(table, ids, scales) }"
     model, codes = (
@@ -66,6 +68,7 @@ def test_a_table_of_4_bit_codes_stays_mapped_too(tmp_path):
     assert max(held_and_peak(saved(model, tmp_path, True), IDS)) < 0.4 * codes.nbytes
 
 
+@pytest.mark.linux
 def test_a_tied_embedding_in_external_data_is_held_once(tmp_path):
     table = random(8192, 512)
     held, _ = held_and_peak(saved(parse(TIED, table=table), tmp_path, True), IDS)

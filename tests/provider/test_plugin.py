@@ -63,6 +63,7 @@ def test_a_long_compile_shows_progress_on_a_terminal(empty_cache_dir, monkeypatc
     assert "compiling" in terminal.getvalue()
 
 
+@pytest.mark.linux
 def test_three_hundred_sessions_leak_nothing(executor):
     process, model = psutil.Process(), dense().SerializeToString()
 
@@ -80,6 +81,7 @@ def test_three_hundred_sessions_leak_nothing(executor):
     assert memory_later - memory < 2e6
 
 
+@pytest.mark.linux
 def test_sessions_work_after_fork_and_in_spawn_workers_and_exit_cleanly(empty_cache_dir, tmp_path):
     script = tmp_path / "workers.py"
     script.write_text("""

@@ -58,6 +58,7 @@ def assert_agrees(session, model, *runs):
             assert_close(got, want)
 
 
+@pytest.mark.linux
 def test_the_library_needs_only_libc_and_libm():
     with open(tvm_ep.get_library_path(), "rb") as file:
         tags = ELFFile(file).get_section_by_name(".dynamic").iter_tags("DT_NEEDED")
@@ -77,6 +78,7 @@ def test_a_trusted_context_runs_on_any_shape_from_many_threads(
         list(pool.map(lambda feeds: assert_agrees(session, mixed(), feeds), runs))
 
 
+@pytest.mark.linux
 def test_the_models_of_a_group_map_their_file_once(open_alone, tmp_path):
     models = [dense(matrix(width=64)), dense(matrix(1, width=64))]
     sessions = [open_alone(path) for path in list(export_group(models, tmp_path)) * 2]
@@ -88,6 +90,7 @@ def test_the_models_of_a_group_map_their_file_once(open_alone, tmp_path):
     assert side_file not in Path("/proc/self/maps").read_text()
 
 
+@pytest.mark.linux
 def test_a_large_table_is_checked_and_then_takes_no_memory(open_alone, tmp_path):
     table = np.arange(1 << 24, dtype=np.float32).reshape(-1, 8)
     model = parse("g (int64[n] ids) => (float[n, 8] y) { y = Gather(table, ids) }", table=table)
@@ -145,7 +148,8 @@ def test_an_ordinary_model_is_left_to_ort_with_a_warning(open_alone, capfd):
     session = open_alone(dense().SerializeToString(), options)
     assert_agrees(session, dense(), rows())
     providers = {each.ep_name for each in session.get_provider_graph_assignment_info()}
-    assert providers == {"CPUExecutionProvider"} and capfd.readouterr().err.count(COMMAND) == 1
+    logged = capfd.readouterr().err.replace("\0", "")  # on Windows, ORT's log is UTF-16
+    assert providers == {"CPUExecutionProvider"} and logged.count(COMMAND) == 1
 
 
 @pytest.mark.parametrize(

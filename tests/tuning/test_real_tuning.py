@@ -32,6 +32,7 @@ def gemm_of(session):
     return call
 
 
+@pytest.mark.linux
 def test_the_command_writes_a_log_that_ctrl_c_keeps_and_that_changes_the_code(model, tmp_path):
     path, log, feeds = tmp_path / "m.onnx", tmp_path / "log.jsonl", {"x": random(96, 200)}
     onnx.save(model, path)

@@ -35,6 +35,7 @@ def test_every_kernel_compiles_and_links_for_aarch64_with_no_toolchain(monkeypat
     assert program.image.count(_AARCH64_RETURN) >= len({c.symbol for c in program.entries[0].calls})
 
 
+@pytest.mark.linux
 def test_a_limit_on_the_size_of_files_is_an_error_and_not_the_end_of_the_process(empty_cache_dir):
     script = """
         import resource

@@ -13,6 +13,8 @@ from tvm_ep.runtime.storage.cache import Cache
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
+pytestmark = pytest.mark.linux
+
 
 def in_child(work):
     """Whether the work gave something true, without hanging."""

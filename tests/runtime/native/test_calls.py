@@ -16,6 +16,13 @@ def test_a_kernel_of_each_family_runs():
     check(*every_kernel())
 
 
+def test_weights_of_4_bits_are_multiplied_by_one_row_and_by_many():
+    product = "com.microsoft.MatMulNBits<K=128, N=64, bits=4, block_size=32>(x, w, scales)"
+    weights = {"w": random(64, 4, 16, dtype="uint8", high=256), "scales": random(256)}
+    model = parse(f"g (float[n, 128] x) => (y) {{ y = {product} }}", **weights)
+    check(model, {"x": random(1, 128)}, {"x": random(70, 128)})
+
+
 def test_the_c_librarys_functions_get_their_arguments(executor):
     text = """g (double[n] x, double[n] z) => (double[n] y, double[n] rest) <double ten = {10}> {
         s = Sin(x)  c = Cos(x)  t = Tanh(s)  p = Pow(z, c)  e = Pow(ten, t)

@@ -73,6 +73,7 @@ def resealed(data, index):
     return data[:16] + sizes + data[32:40] + checksum + data[48:64] + body + index
 
 
+@pytest.mark.linux
 def test_damage_to_anything_that_is_used_is_noticed(sanitized, stored):
     (data, name), rng = stored, randomness.Random(0)
     archive = Archive(memoryview(data))
@@ -91,6 +92,7 @@ def test_damage_to_anything_that_is_used_is_noticed(sanitized, stored):
     assert len(used) >= 4 and intact == b"ok" and b"ok" not in damaged
 
 
+@pytest.mark.linux
 def test_no_size_or_offset_is_trusted_even_under_a_right_checksum(sanitized, stored):
     (data, name), rng = stored, randomness.Random(1)
     archive = Archive(memoryview(data))
@@ -110,6 +112,7 @@ def test_no_size_or_offset_is_trusted_even_under_a_right_checksum(sanitized, sto
         assert cause in answers
 
 
+@pytest.mark.linux
 def test_blobs_of_every_length_have_the_checksum_that_python_gives_them(sanitized):
     blobs = [os.urandom(size) for size in range(100)]
     answers = verdicts(sanitized, [rebuilt({"n" * 32: blob}) for blob in blobs], "n" * 32)

@@ -21,12 +21,14 @@ def entry(folder, key):
     return next(folder.rglob(f"{key}.tvmep"))
 
 
+@pytest.mark.linux
 def test_a_value_is_made_once_and_only_its_owner_can_touch_it(tmp_path):
     assert [get(tmp_path, "aa", b"old"), get(tmp_path, "aa")] == [b"old", b"old"]
     assert entry(tmp_path, "aa").stat().st_mode & 0o777 == 0o600
     assert entry(tmp_path, "aa").parent.stat().st_mode & 0o777 == 0o700
 
 
+@pytest.mark.linux
 def test_what_others_could_have_written_is_not_read(tmp_path, caplog):
     get(tmp_path, "aa", b"old")
     entry(tmp_path, "aa").chmod(0o666)
@@ -90,6 +92,7 @@ def test_space_around_an_environment_variable_is_ignored(tmp_path, monkeypatch):
     assert (cache.info().folder, cache.info().limit_bytes) == (tmp_path, 12_000_000)
 
 
+@pytest.mark.linux
 def test_without_a_home_folder_it_lives_among_the_temporary_files(tmp_path, monkeypatch):
     for name in ("HOME", "XDG_CACHE_HOME", "TVM_EP_CACHE_DIR"):
         monkeypatch.delenv(name, raising=False)

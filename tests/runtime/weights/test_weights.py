@@ -90,6 +90,7 @@ def test_a_file_that_does_not_hold_the_array_is_not_used(tmp_path):
     assert find_in_file(array, tmp_path / "absent", 8) is None
 
 
+@pytest.mark.linux
 def test_external_data_that_was_written_over_is_an_error_and_not_other_weights(tmp_path):
     array, path = random(100, 100), tmp_path / "data"
     path.write_bytes(array.tobytes())

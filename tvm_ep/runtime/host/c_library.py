@@ -20,6 +20,15 @@ _NAMES = {
 }
 
 
+def _as_ort_takes_it(path: str) -> str:
+    """On Windows, a path's short form, as ORT loads no plugin from outside the ANSI code page."""
+    if sys.platform == "win32" and not path.isascii():
+        short = ctypes.create_unicode_buffer(32768)
+        ctypes.windll.kernel32.GetShortPathNameW(path, short, len(short))
+        return short.value or path
+    return path
+
+
 def _find() -> tuple[str, str]:
     """The library's path, or else why there is none."""
     if not (name := _NAMES.get((sys.platform, platform.machine()))):
@@ -30,7 +39,7 @@ def _find() -> tuple[str, str]:
     # A wheel puts it beside the package. An editable install puts it on the path, far from here.
     for folder in (os.path.join(__file__, *[os.pardir] * 4), *sys.path):
         if os.path.exists(path := os.path.abspath(os.path.join(folder, "tvm_ep.libs", name))):
-            return path, ""
+            return _as_ort_takes_it(path), ""
     return "", "this install of tvm_ep lacks its native library; install it again with pip or uv"
 
 
