@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 
-import numpy as np
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto
 
@@ -15,7 +14,6 @@ from tvm_ep.provider import ml_attributes, values
 from tvm_ep.provider import ort_api as api
 from tvm_ep.provider.names import as_text
 from tvm_ep.provider.ort_api import Handle
-from tvm_ep.runtime.program.narrow import EXACT_IN_FLOAT16
 from tvm_ep.runtime.program.recipe import ANY_LENGTH, Array
 
 MOST_NODES = 30_000  # a language model of 80 layers, spelt out, has half as many
@@ -25,7 +23,6 @@ _IR_VERSION = 10
 _MAX_SHAPING_INTEGERS = 64
 _MOST_ZERO_POINTS = 1 << 16
 _BYTES = (TensorProto.INT8, TensorProto.UINT8)
-_BLOCK_SCALES = {"MatMulNBits": (2,), "QMoE": (3, 6), "DequantizeLinear": (1,)}  # by input
 _TAKE_FLOAT_SCALES = ("Resize", "Upsample")
 
 _Scope = ChainMap[str, str]  # from ORT's name for a value to ours
@@ -95,7 +92,6 @@ class _Reader:
         self._from_attributes: dict[str, Array] = {}
         self._forests: set[str] = set()
         self._scales: set[str] = set()
-        self._block_scales: set[str] = set()
         self._domains = {""}
         self._obstacle: str | None = None  # of the top-level node being read
         self._subgraph_numbers = itertools.count(1)
@@ -143,8 +139,6 @@ class _Reader:
         node.input.extend(self._use(info, scope) for info in api.handles("Node_GetInputs", handle))
         if node.op_type in _TAKE_FLOAT_SCALES:
             self._scales.update(node.input[1:])
-        places = _BLOCK_SCALES.get(node.op_type, ())
-        self._block_scales.update(name for i, name in enumerate(node.input) if i in places)
         self._read_attributes(handle, node)
         for name, subgraph in _subgraph_handles(handle):
             attribute = node.attribute.add(name=name, type=AttributeProto.GRAPH)
@@ -226,10 +220,6 @@ class _Reader:
                 overridden.add(name)
             if not self._shapes_code(tensor, value):
                 weights[name] = info
-                # What is claimed does not depend on it, so an offer is spared reading the values.
-                may_shrink = name in self._block_scales and not self._with_value_info
-                if may_shrink and name not in overridden and _is_exact_in_float16(tensor, value):
-                    tensor.doc_string = EXACT_IN_FLOAT16
             elif name in overridden:  # its value shows only in a run
                 graph.input.append(
                     onnx.helper.make_tensor_value_info(name, tensor.data_type, list(tensor.dims))
@@ -248,15 +238,6 @@ class _Reader:
         if tensor.data_type in (TensorProto.INT32, TensorProto.INT64):
             return size <= _MAX_SHAPING_INTEGERS
         return tensor.data_type != TensorProto.STRING and (size <= 1 or tensor.name in self._scales)
-
-
-def _is_exact_in_float16(tensor: TensorProto, value: Handle) -> bool:
-    """Whether float32 scales would lose nothing in float16."""
-    if tensor.data_type != TensorProto.FLOAT:
-        return False
-    scales = values.view(value).ravel()
-    with np.errstate(all="ignore"):
-        return all((each.astype("float16") == each).all() for each in (scales[:64], scales))
 
 
 def _nodes_inside(nodes: Sequence[Handle]) -> list[Handle]:

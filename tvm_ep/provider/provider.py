@@ -16,6 +16,7 @@ from tvm_ep.options import Options
 from tvm_ep.provider import context_reader, graph, placement, shim, stored_code, values
 from tvm_ep.provider import ort_api as api
 from tvm_ep.provider.context_writer import ContextWriter
+from tvm_ep.provider.exact_scales import mark_exact_scales
 from tvm_ep.provider.exclusions import warn_about_exclusions
 from tvm_ep.provider.ort_api import Handle
 from tvm_ep.provider.partition import (
@@ -264,21 +265,24 @@ class Provider:
     def _compile(
         self, parts: Sequence[graph.OrtGraph], fused: Sequence[FusedNode], model_folder: Path
     ) -> list[Compiled]:
-        for part in parts:
+        borrowed = []
+        for part, node in zip(parts, fused, strict=True):
             self._claims.describe_boundary(part.model.graph)
+            stays_with_ort = part.overridden if self._freezes else node.inputs
+            own = {
+                name: values.borrow_weight(name, info, model_folder)
+                for name, info in part.weights.items()
+                if name not in stays_with_ort
+            }
+            mark_exact_scales(part.model.graph, own)
+            borrowed.append(own)
         program = self._builder.program([part.model for part in parts], self._settings)
         code = LoadedProgram(program, self._settings)
 
         compiled = []
-        for part, node, entry in zip(parts, fused, program.entries, strict=True):
-            stays_with_ort = part.overridden if self._freezes else node.inputs
-            late = tuple(name for name in part.weights if name in stays_with_ort)
-            borrowed = {
-                name: values.borrow_weight(name, info, model_folder)
-                for name, info in part.weights.items()
-                if name not in late
-            }
-            weights = settle(borrowed, entry.weights, exactly=self._writer is not None)
+        for part, own, entry in zip(parts, borrowed, program.entries, strict=True):
+            late = tuple(name for name in part.weights if name not in own)
+            weights = settle(own, entry.weights, exactly=self._writer is not None)
             compiled.append(Compiled(part.model, weights, late, (Code(code, entry),)))
         return compiled
 

@@ -3,6 +3,7 @@
 A recipe is plain data, so code does not depend on the weights, and loading needs no compiler.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -67,6 +68,15 @@ def _magnitude(recipe: Recipe, array: Array) -> Array:
     return np.array(max(-int(array.min(initial=0)), int(array.max(initial=0))))
 
 
+def _join(recipe: Recipe, *arrays: Array) -> Array:
+    joined, start = np.empty(recipe.shape, recipe.dtype), 0
+    for array in arrays:
+        length = math.prod(array.shape[joined.ndim - 1 :])
+        joined[..., start : start + length].reshape(array.shape)[...] = array  # It is a view.
+        start += length
+    return joined
+
+
 def _bits(recipe: Recipe, array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(recipe.dtype).reshape(recipe.shape)
 
@@ -96,7 +106,7 @@ _MAKE: dict[str, Callable[..., Array]] = {
     "take": lambda recipe, table, places: table[places],
     "repeat": lambda recipe, array: array.repeat(*recipe.argument)[_corner(recipe.shape)],
     "broadcast": lambda recipe, array: np.broadcast_to(array, recipe.shape),
-    "join": lambda recipe, *arrays: np.concatenate(arrays, -1),
+    "join": _join,  # along the last axis, into which an operand's further axes are flattened
     "bits": _bits,  # the same bytes, in another type and shape
     "pack": lambda recipe, levels: _bits(recipe, narrow.pack(levels, *recipe.argument)),
     "unpack": lambda recipe, packed: narrow.unpack(packed, *recipe.argument),

@@ -90,8 +90,8 @@ def _corner(recipe: Recipe, made: Array, position: int) -> Array:
 
 
 def _part(recipe: Recipe, made: Array, position: int) -> Array:
-    start = sum(operand.shape[-1] for operand in recipe.operands[:position])
-    return made[..., start : start + recipe.operands[position].shape[-1]]
+    lengths = [math.prod(operand.shape[made.ndim - 1 :]) for operand in recipe.operands]
+    return made[..., sum(lengths[:position]) : sum(lengths[: position + 1])]
 
 
 def _viewed(made: Array, dtype: str) -> Array:

@@ -90,11 +90,11 @@ class LevelBlocks(BlockFormat):
         blocks = (*batch, columns, count)
 
         def by_panel(by_column: Tensor) -> Tensor:
-            """[..., column, block, line] as [..., panel, block, line and column]."""
+            """[..., column, block, line] as [..., panel, block, line, column]."""
             lines = by_column.shape[-1]
             padded = pad_end(by_column, (*batch, panels * width, count, lines))
             split = reshape(padded, (*batch, panels, width, count, lines))
-            return reshape(move_axis(split, -3, -1), (*batch, panels, count, lines * width))
+            return move_axis(split, -3, -1)
 
         def header(values: Tensor) -> Tensor:
             by_column = move_axis(cast(values, "float32"), -2, -1)
@@ -103,7 +103,7 @@ class LevelBlocks(BlockFormat):
                 reshape(made_at_load("broadcast", blocks, self.header, stored), (*blocks, 1))
             )
             return made_at_load(
-                "bits", (*line.shape[:-1], self._line_bytes(width) // 4), "int32", line
+                "bits", (*line.shape[:-2], self._line_bytes(width) // 4), "int32", line
             )
 
         levels = pad_end(move_axis(weights.levels, -2, -1), (*batch, columns, count * self.block))
