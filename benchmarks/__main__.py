@@ -4,6 +4,7 @@ from benchmarks import (
     agreement,
     cases,
     conformance,
+    cost_fit,
     generation,
     many_cores,
     profile,
@@ -24,6 +25,7 @@ app.command("report")(report.main)
 app.command()(agreement.agreement)
 app.command()(agreement.twins)
 app.command("sweep")(sweep.main)
+app.command("fit-costs")(cost_fit.main)
 app.command("generation")(generation.main)
 app.command("families")(speed.main)
 app.command("tabular")(tabular_speed.main)

@@ -20,7 +20,7 @@ from tvm_ep.compiler.ir.products import Convolution
 from tvm_ep.compiler.ir.sizes import axes_of
 
 _CHANNELS = 1  # the axis
-_WORTHWHILE = 0.9  # of the cost with the channels last, whose kernels are the steadier
+WORTHWHILE = 0.9  # of the cost with the channels last, whose kernels are the steadier
 _MOST_ROUNDS = 4
 
 Region = tuple[Tensor, int]
@@ -58,7 +58,7 @@ def _own_costs(conv: costs.AnyConvolution, target: Target, side: int) -> tuple[f
     if asked is not None:
         return (math.inf, 0.0) if asked else (0.0, math.inf)
     last = costs.with_channels_last(conv, target, side)
-    return last, costs.in_planes(conv, target, side) / _WORTHWHILE
+    return last, costs.in_planes(conv, target, side) / WORTHWHILE
 
 
 def planar_steps(graph: Graph, target: Target) -> set[Step]:
