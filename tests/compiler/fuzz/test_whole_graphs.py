@@ -5,6 +5,6 @@ import pytest
 from tests.compiler.fuzz.hunt import check_seed
 
 
-@pytest.mark.parametrize("seed", range(3, 12))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_whole_graph_keeps_its_bounds(seed):
     check_seed(seed)

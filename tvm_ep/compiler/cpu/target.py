@@ -68,11 +68,6 @@ class Target:
         return not self.features.isdisjoint(("avx512vnni", "avxvnni"))
 
     @property
-    def has_saturating_byte_dot(self) -> bool:
-        """For whole vectors. It adds each pair of products in 16 bits."""
-        return {16: "ssse3", 32: "avx2", 64: "avx512bw"}[self.vector_bytes] in self.features
-
-    @property
     def can_look_up_bytes(self) -> bool:
         """Whether shuffles read a table for 32 bytes at once."""
         return "avx2" in self.features

@@ -68,7 +68,6 @@ class Frame:
         ports = (*graph.inputs, *self.weights, *graph.outputs)
         self._parameters = {port: number for number, port in enumerate(ports, _FIRST_INPUT)}
         self._parameters[graph.status] = _TABLE
-        self.parameter_count = _FIRST_INPUT + len(ports)
 
         self.arena = plan_memory(list(self._lifetimes(steps)))
         self.offsets = [Symbol(f"offset{number}") for number in range(len(self.arena))]
