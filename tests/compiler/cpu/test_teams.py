@@ -21,7 +21,7 @@ def widest_round(model, feeds, **options):
     [("LSTM", 4, 1, {}), ("GRU", 3, 2, {"direction": "bidirectional"})],
 )
 def test_a_team_shares_a_sequence(op_type, gates, batch, attributes):
-    directions, units, times = 1 + bool(attributes), 250, 5
+    directions, units, times = 1 + bool(attributes), 250, 30
     weights = (Weight(random(directions, gates * units, n) / 16) for n in (8, units))
     lengths = np.array([times - 1, times][:batch], np.int32)
     model, feeds = node_model(
@@ -70,11 +70,11 @@ def test_a_team_keeps_the_meaning_of_masks():
 def test_one_row_by_a_few_deep_panels_is_cut_along_its_depth(columns):
     text = "g (float[n, 3001] x) => (y, z) { p = MatMul(x, w)  y = Tanh(p)  z = MatMul(x, w) }"
     model = parse(text, w=random(3001, columns) / 55)
-    assert widest_round(model, {"x": random(1, 3001)})[1] > 4
+    assert widest_round(model, {"x": random(1, 3001)})[1] > 2
     check(model, {"x": random(2, 3001)}, {"x": random(0, 3001)}, threads=THREADS)
 
 
 def test_one_row_of_bytes_is_cut_exactly():
     left, right = random(1, 9000, dtype="uint8", high=256), random(9000, 64, dtype="int8")
     model, feeds = node_model("MatMulInteger", left, Weight(right))
-    assert widest_round(model, feeds)[1] > 8
+    assert widest_round(model, feeds)[1] > 4

@@ -9,18 +9,17 @@
  *
  * Each task's writes are released by its increment of `finished`. The last increment acquires them
  * all, and the store to `turn` hands them on to every worker that loads it. */
-#include <math.h>
 #include <stdatomic.h>
 
 #include "loader/loader.h"
 
-/* Work is in multiply-adds, of which a core does about 2^16 in a microsecond. */
+/* Work is in multiply-adds, of which a core does about 2^16 in a microsecond. A kernel's work may be
+ * overestimated four times, and so are these two costs: it is better to leave a core idle than to
+ * get slower with more of them. */
 enum {
-  WORK_OF_A_WORKER = 1 << 18, /* less is over before another thread has woken up */
-  COST_OF_A_WORKER = 1 << 14, /* what each adds to the time that a launch takes to start and end */
-  /* What each adds to the time of a turn. A kernel's work may be overestimated a few times, and it
-   * is better to leave a core idle than to get slower with more of them. */
-  COST_OF_A_TASK = 1 << 13,
+  COST_OF_A_WORKER = 1 << 16, /* what each adds to the time that a launch takes to start and end */
+  COST_OF_A_TASK = 1 << 13,   /* what each adds to the time that a turn takes to hand over */
+  WORK_OF_A_LAUNCH = 1 << 19, /* less is over before another thread has woken up */
   WORK_OF_A_PIECE = 1 << 20,  /* beside which taking one from a counter costs nothing */
   MOST_PIECES = 8,
 };
@@ -207,26 +206,28 @@ static void trace_turns(Launch *launch, int64_t workers) {
 
 /* ---- Launches ---- */
 
-/* The n for which `work / n + cost * n` is least. */
-static int64_t best_count(double work, int64_t cost) {
-  return (int64_t)fmin(sqrt(fmax(work, 0) / cost), MOST_TASKS);
-}
+/* With n in place of n - 1 to share it, some work takes about `work / n^2` less time. */
+static bool pays(double work, int64_t n, double cost) { return work >= cost * n * n; }
 
 /* Leaves each call only as many tasks as pay. Returns the most that any has. */
 static int64_t deal_tasks(Call *first) {
-  double shared_work = 0;
-  for (Call *call = first; call; call = call->next) shared_work += call->tasks > 1 ? call->work : 0;
-  int64_t worthwhile = (int64_t)fmin(best_count(shared_work, COST_OF_A_WORKER),
-                                     shared_work / WORK_OF_A_WORKER);
-  if (trace.rows) worthwhile = at_most(worthwhile, trace.cores);
+  double work_by_tasks[MOST_TASKS + 1] = {0};
   int64_t most = 1;
   for (Call *call = first; call; call = call->next) {
-    if (call->tasks == 1) continue;
-    call->tasks = at_most(call->tasks, best_count(call->work, COST_OF_A_TASK));
-    call->tasks = at_least_one(at_most(call->tasks, worthwhile));
+    if (trace.rows) call->tasks = at_most(call->tasks, trace.cores);
+    while (call->tasks > 1 && !pays(call->work, call->tasks, COST_OF_A_TASK)) call->tasks--;
+    work_by_tasks[call->tasks] += call->work;
+    if (call->tasks > most) most = call->tasks;
+  }
+  /* The last worker helps only with the calls that have a task for it. */
+  for (double work = 0; most > 1; most--) {
+    work += work_by_tasks[most];
+    if (work >= WORK_OF_A_LAUNCH && pays(work, most, COST_OF_A_WORKER)) break;
+  }
+  for (Call *call = first; call; call = call->next) {
+    call->tasks = at_most(call->tasks, most);
     if (call->tasks > 1 && !trace.rows) /* in turn, the first task would take the others' pieces */
       call->pieces = at_least_one(at_most(call->work / WORK_OF_A_PIECE / call->tasks, MOST_PIECES));
-    if (call->tasks > most) most = call->tasks;
   }
   return most;
 }
