@@ -75,6 +75,7 @@ class Provider:
         # ORT compiles what we claimed in a graph before it offers the next one.
         self._claims = Claims((), (), b"")
         self._is_main_graph = False
+        self._learnt: Sequence[object] = ()  # so that the compile finds the offer's forests packed
 
     def report(self) -> Report:
         return placement.report(self._placement, self.partitions, self._builder)
@@ -109,6 +110,7 @@ class Provider:
             self._claims = self._claim_main_graph(handle, offer)
             self._placement.record_main(offer.model.graph, self._claims, len(self.partitions))
 
+        self._learnt = offer.learnt if self._claims.groups else ()
         for group in self._claims.groups:
             nodes = api.array([offer.nodes[index] for index in group])
             fusion = _FusionOptions(api.API_VERSION, self._can_drop_weights(offer, group))
@@ -130,7 +132,7 @@ class Provider:
             graph.read_partition(handle, node, self._config.is_overridden)
             for handle, node in zip(graphs, fused, strict=True)
         ]
-        model_path = api.model_path(graphs[0])
+        model_path, self._learnt = api.model_path(graphs[0]), ()
         if context_reader.is_ours(parts[0].model.graph.node[0]):
             partitions = self._context_reader().load(graphs, fused, numbers)
         else:

@@ -18,7 +18,7 @@ class PackedTrees:
     votes_per_leaf: int
     is_sparse: bool  # it tests many columns, of which a row passes few
     trees: Size
-    steps: Size
+    steps: Size  # what a lone row costs
     probes: Size
     ranks: Size
 
@@ -26,7 +26,7 @@ class PackedTrees:
     def of(packed: Tensor, word: str, votes_per_leaf: int, is_sparse: bool) -> "PackedTrees":
         header = Tensor((len(Header),), packed.dtype)
         header.recipe, header.is_weight = packed.recipe, True
-        fields = Header.TREES, Header.STEPS, Header.PROBES, Header.RANKS
+        fields = Header.TREES, Header.FEWEST_STEPS, Header.PROBES, Header.RANKS
         sizes = {Symbol(field.name.lower()): header[int(field)] for field in fields}
         current().sizes_in_weights.update(sizes)
         return PackedTrees(Row(header[0]), word, votes_per_leaf, is_sparse, *sizes)

@@ -323,6 +323,12 @@ class CodeWriter(Values):
         mixed = operations.shuffle([self._now(a), self._now(b)], picks)
         return self._register(self.function.keep(mixed), lift(0, a.dtype), lane or lane_of(a) or 0)
 
+    def intrinsic(self, name: str, *operands: Expr) -> Expr:
+        """Calls one of LLVM's intrinsics, whose result is like its first operand."""
+        given = [self._now(operand) for operand in operands]
+        result = operations.intrinsic(name, str(given[0].ty.dtype), *given)
+        return self._register(self.function.keep(result), operands[0], 0)
+
     def across(self, kind: str, vector: Expr) -> Expr:
         """The reduction of a vector's lanes."""
         total = self._across(kind, self._now(vector), width_of(vector))

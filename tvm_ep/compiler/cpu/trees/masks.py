@@ -6,14 +6,21 @@ nodes, parents first, and ends with that of its leaf. The labels never leave the
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tvm_ep.compiler.cpu.trees.tables import Tables
 from tvm_ep.compiler.ir.expr import Expr, Pointer, as_index, below, const, guarded, where
 from tvm_ep.compiler.ir.sizes import Size, ceildiv, minimum
-from tvm_ep.runtime.program.trees.layout import TEST_BYTES, Header, TestByte
+from tvm_ep.runtime.program.trees.layout import CYCLES_OF_A_STEP, TEST_BYTES, Header, TestByte
 
 _VECTORS = 4  # of bytes in a block, which share the loads of a test
 _TREES_TOGETHER = 32  # whose votes a row's result takes while it is in a register
-_CYCLES_OF_A_STEP = 2  # of a walk; a test or an edge takes about one for each vector
+
+
+def next_label(label: Expr, rank: Expr, test: Sequence[Expr], with_sets: bool) -> Expr:
+    """A row's label after a test, which is given as its `TestByte`s."""
+    threshold, bits, own, new = test
+    return where(label.equals(own) & ((rank & bits if with_sets else rank) > threshold), new, label)
 
 
 class Masks:
@@ -25,14 +32,12 @@ class Masks:
         self._labels = code.scratch("uint8", _TREES_TOGETHER * self.block)
         self._ranks = code.scratch("int8", tables.forest.ranks * self.block)
 
-    def are_faster(self, rows: Size) -> Expr:
-        """Whether a block, which costs the same however full it is, beats walks for those rows."""
+    def are_faster(self, steps: Size) -> Expr:
+        """Whether a block, which costs the same however full it is, beats so many steps."""
         tables = self._tables
         ranking = tables.count(Header.EDGES) * (self.block // self._code.lanes) // 2
         cycles = tables.count(Header.TESTS) * _VECTORS + ranking
-        return below(0, tables.forest.ranks) & below(
-            cycles, rows * tables.forest.steps * _CYCLES_OF_A_STEP
-        )
+        return below(0, tables.forest.ranks) & below(cycles, steps * CYCLES_OF_A_STEP)
 
     def add_votes(self, first: Size, rows: Size) -> None:
         """For at most a block of rows."""
@@ -58,11 +63,10 @@ class Masks:
     def _rank(self, first: Size, rows: Size) -> None:
         """Fills `_ranks`. Those beyond the rows are made of whatever was there, and never used."""
         code, tables = self._code, self._tables
-        described = tables.table(Header.RANK_TABLE, "uint32")
         edges = tables.table(Header.EDGE_TABLE, tables.word)
         lane = code.lane(self._width, self._width)
         with code.loop(tables.forest.ranks) as rank:
-            probe, first_edge, count = (code.integer(described[3 * rank + i]) for i in range(3))
+            probe, first_edge, count = tables.describe_rank(rank)
             column = code.integer(tables.columns[probe])
             with code.loop(rows) as row:
                 code.store(self._bits[row], tables.bits_at(first + row, column))
@@ -87,10 +91,9 @@ class Masks:
         with code.loop(end - first, first) as number:
             test = tests + code.index(number * TEST_BYTES)
             ranks = self._ranks + code.integer(Pointer(test.address, "uint32")[0]) * self.block
-            threshold, bits, own, new = code.variables([test[int(at)] for at in TestByte], lane)
+            fields = code.variables([test[int(at)] for at in TestByte], lane)
             for vector, label in enumerate(current):
                 rank = ranks[vector * self._width + lane]
-                jumps = label.equals(own) & ((rank & bits if with_sets else rank) > threshold)
-                code.assign(label, where(jumps, new, label))
+                code.assign(label, next_label(label, rank, fields, with_sets))
         for vector, label in enumerate(current):
             code.store(labels[vector * self._width + lane], label.reinterpret("uint8"))

@@ -42,6 +42,11 @@ class Tables:
     def table(self, field: Header, dtype: str) -> Pointer:
         return Pointer(self.code.index(self._header.address + self.count(field)), dtype)
 
+    def describe_rank(self, rank: Size) -> list[Size]:
+        """A rank's probe, its first edge and its number of edges."""
+        described = self.table(Header.RANK_TABLE, "uint32")
+        return [self.code.integer(described[3 * rank + i]) for i in range(3)]
+
     def bits_at(self, row: Size, column: Size) -> Expr:
         """The bits of a row's element, in a word."""
         x = self.ensemble.x
@@ -87,7 +92,7 @@ class Tables:
         the first of these.
         """
         code, width = self.code, self.forest.votes_per_leaf
-        together = _ROWS_TOGETHER if width <= code.lanes else 1
+        together = _ROWS_TOGETHER if width <= code.lanes and rows[1] != 1 else 1
         with code.loop(self.ensemble.target.extent // width) as group:
             start, end = (code.integer(self._first_trees[group + i]) for i in (0, 1))
             start = code.index(maximum(start, trees[0]))

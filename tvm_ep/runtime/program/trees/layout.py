@@ -20,6 +20,10 @@ AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")  # in the numbering of ONNX's Tree
 CATEGORIES_IN_A_PROBE = 7  # so that it is never negative as a signed byte
 MOST_LEAVES_FOR_MASKS = 256
 MOST_EDGES_IN_A_RANK = 255
+CYCLES_OF_A_STEP = 6  # of a walk, by which it is weighed against masks
+TREES_IN_A_BUNDLE = 64
+RANKS_IN_A_SHUFFLE = 16
+MOST_RANKS_FOR_BUNDLES = 128
 
 
 class Header(IntEnum):
@@ -50,6 +54,11 @@ class Header(IntEnum):
     EDGE_TABLE = 16  # words
     START_TABLE = 17  # int32: each tree's first test and first leaf, and the ends
     TEST_TABLE = 18  # for each node, parents first: its rank's number as an int32, and `TestByte`
+
+    # The same tests for one row, with those of a bundle of trees side by side.
+    FEWEST_STEPS = 19  # what a lone row costs, in steps; less than `STEPS` if there are bundles
+    BUNDLE_START_TABLE = 20  # int32: each bundle's first test, and the end
+    BUNDLE_TABLE = 21  # for each test, a byte a tree for the rank's number and for each `TestByte`
 
 
 class TestByte(IntEnum):

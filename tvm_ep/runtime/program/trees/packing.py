@@ -9,8 +9,12 @@ from tvm_ep.runtime.program.program import ALIGNMENT
 from tvm_ep.runtime.program.recipe import Array
 from tvm_ep.runtime.program.trees.forest import Forest, Mode
 from tvm_ep.runtime.program.trees.layout import (
+    CYCLES_OF_A_STEP,
     MOST_EDGES_IN_A_RANK,
     MOST_LEAVES_FOR_MASKS,
+    MOST_RANKS_FOR_BUNDLES,
+    RANKS_IN_A_SHUFFLE,
+    TREES_IN_A_BUNDLE,
     Header,
     TestByte,
 )
@@ -75,7 +79,7 @@ def pack(forest: Forest, aggregate: str) -> PackedForest:
     typical, deepest = float(depths[leaves].mean()), int(depths[leaves].max())
     parts: _Parts = {
         Header.TREES: len(roots),
-        Header.STEPS: int((typical + 1) * len(roots)),
+        **dict.fromkeys((Header.STEPS, Header.FEWEST_STEPS), int((typical + 1) * len(roots))),
         Header.PROBES: len(splits.probe_columns),
         Header.FIRST_SET_PROBE: splits.first_set_probe,
         Header.PROBE_BITS: probe_bits,
@@ -91,7 +95,9 @@ def pack(forest: Forest, aggregate: str) -> PackedForest:
     if are_apart and _suits_masks(splits, roots, inner, first_leaves):
         labels = numbers - first_leaves[trees]
         parts |= _mask_tables(splits, inner, labels, word)
-        parts[Header.START_TABLE] = np.stack([_starts(trees[inner], len(roots)), first_leaves], 1)
+        first_tests = _starts(trees[inner], len(roots))
+        parts[Header.START_TABLE] = np.stack([first_tests, first_leaves], 1)
+        parts |= _bundle_tables(parts, trees[inner], first_tests)
     return PackedForest(_joined(parts), word, width, int(splits.probe_columns.max()) + 1)
 
 
@@ -188,6 +194,27 @@ def _mask_tables(splits: Splits, inner: Array, leaf_labels: Array, word: str) ->
         Header.RANK_TABLE: table.astype(np.int32),
         Header.EDGE_TABLE: _as_words(edges, word),
         Header.TEST_TABLE: tests,
+    }
+
+
+def _bundle_tables(parts: _Parts, trees: Array, first_tests: Array) -> _Parts:
+    """The tables with which one row goes by masks, unless it had better walk."""
+    counts = np.diff(first_tests)
+    longest = np.maximum.reduceat(counts, np.arange(0, len(counts), TREES_IN_A_BUNDLE))
+    starts = np.append(0, np.cumsum(np.maximum(longest, 1))).astype(np.int32)
+    ranks, edges, length = int(parts[Header.RANKS]), int(parts[Header.EDGES]), int(starts[-1])
+    cycles = length * (4 + ranks // RANKS_IN_A_SHUFFLE) + 25 * ranks + edges // 6 + 3 * len(counts)
+    if ranks > MOST_RANKS_FOR_BUNDLES or cycles // CYCLES_OF_A_STEP >= parts[Header.STEPS]:
+        return {}
+    table = np.zeros((length, 1 + len(TestByte), TREES_IN_A_BUNDLE), np.int8)
+    # The tests that fill up a small tree are zeros, which can only change label 0 to itself.
+    bundles, lanes = np.divmod(trees, TREES_IN_A_BUNDLE)
+    places = starts[bundles] + np.arange(len(trees)) - first_tests[trees]
+    table[places, :, lanes] = np.asarray(parts[Header.TEST_TABLE]).view(np.int8)[:, [0, *TestByte]]
+    return {
+        Header.FEWEST_STEPS: cycles // CYCLES_OF_A_STEP,
+        Header.BUNDLE_START_TABLE: starts,
+        Header.BUNDLE_TABLE: table,
     }
 
 

@@ -1,9 +1,14 @@
 import numpy as np
 import pytest
+from onnx import helper
 
 from tests.ensembles import COLUMNS, MODES, Node, by_ids, by_positions, grow, ml_model, values
-from tests.support import check, next_generator, strategies, tvm_session
+from tests.provider.exporting import export, load, used_stored_code
+from tests.support import assert_on_tvm, check, cpu_session, next_generator, strategies, tvm_session
 from tvm_ep.runtime.host import cpu
+from tvm_ep.runtime.program.trees import packing
+from tvm_ep.runtime.program.trees.forest import read_by_ids
+from tvm_ep.runtime.program.trees.layout import Header
 
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 
@@ -39,6 +44,15 @@ def classifier(trees, labels, dtype="float32", **attributes):
     return ml_model("TreeEnsembleClassifier", example(dtype), outputs=2, **attributes)
 
 
+def read_by_ids_of(trees):
+    lists = by_ids(trees)
+    modes = "".join(f"{mode}\0" for mode in lists.pop("nodes_modes")).encode()
+    given = {name: np.array(each) for name, each in lists.items()}
+    return read_by_ids(
+        given | {"nodes_modes": np.frombuffer(modes, "uint8")}, "target", 1, "float32"
+    )
+
+
 def forest(rng, vote, count=9, most_leaves=40, **growth):
     return [grow(rng, rng.integers(1, most_leaves), vote, **growth) for _ in range(count)]
 
@@ -64,6 +78,16 @@ def test_narrower_vectors_give_the_same_bits(target):
         check(regressor(trees), *batches(rng), exact=True, target=target)
 
 
+@pytest.mark.parametrize("modes", [["LEQ"], ["LT", "GT", "EQ"]])
+def test_a_few_rows_go_through_many_small_trees_side_by_side(modes):
+    rng = next_generator()
+    trees = forest(rng, voter(rng, [0]), count=75, modes=modes) * 2
+    packed = packing.pack(read_by_ids_of(trees), "SUM").array
+    assert packed[Header.FEWEST_STEPS] < packed[Header.STEPS]
+    for target in ("", "haswell", "x86-64-v2") if "avx2" in cpu.host().features else ("",):
+        check(regressor(trees), *batches(rng, counts=(1, 2, 3)), exact=True, target=target)
+
+
 def test_a_column_may_have_many_thresholds():
     rng = next_generator()
     limits, vote = rng.standard_normal(900).astype("float32"), voter(rng, [0])
@@ -74,7 +98,8 @@ def test_a_column_may_have_many_thresholds():
 @pytest.mark.parametrize("threads", [2, 5])
 def test_threads_that_share_the_trees_of_a_few_rows_give_the_same_bits(threads):
     rng = next_generator()
-    trees = forest(rng, voter(rng, [0]), count=50) * 120
+    trees = forest(rng, voter(rng, [0]), count=50) * 40
+    trees.append(grow(rng, 300, voter(rng, [0])))  # too large for masks
     feeds = batches(rng, counts=(1, 2, 4, 0, 5, 1100))
     check(regressor(trees), *feeds, exact=True, threads=threads)
 
@@ -191,3 +216,35 @@ def test_trees_that_are_excluded_run_on_ort():
     session = tvm_session(small_tree(), fallback=True, exclude_ops="TreeEnsembleRegressor")
     assert [node.provider for node in session.report().nodes] == ["cpu"]
     assert session.run(None, {"x0": example()})[0].tolist() == [[2]]
+
+
+def test_the_trees_before_a_zip_map_of_strings_run_on_tvm():
+    rng, labels = next_generator(), ["no", "yes"]
+    model = classifier(forest(rng, voter(rng, [0])), labels)
+    attributes = {"domain": "ai.onnx.ml", "classlabels_strings": labels}
+    model.graph.node.append(helper.make_node("ZipMap", ["y1"], ["maps"], **attributes))
+    model.graph.node.append(helper.make_node("Concat", ["y0", "y0"], ["twice"], axis=0))
+    model.graph.output[0].name, model.graph.output[1].name = "twice", "maps"
+    session, (feeds,) = tvm_session(model, fallback=True), batches(rng, counts=[9])
+    (twice, maps), expected = session.run(None, feeds), cpu_session(model).run(None, feeds)
+    assert (twice.tolist(), maps) == (expected[0].tolist(), expected[1])
+    assert_on_tvm(session, but=["ZipMap", "Concat"])
+
+
+@pytest.mark.parametrize("trusts", [True, False])
+def test_a_context_model_holds_the_trees_and_their_labels(tmp_path, trusts):
+    rng = next_generator()
+    model = classifier(forest(rng, voter(rng, [0])), ["no", "yes"])
+    path = export(model, tmp_path / "trees_ctx.onnx")
+    session = load(path, model, *batches(rng), trust_context=trusts)
+    assert used_stored_code(session) == trusts
+
+
+def test_trees_of_which_a_row_passes_few_columns_are_left_to_ort():
+    def full(depth, number=1):
+        children = (full(depth - 1, 2 * number + side) for side in (0, 1))
+        return Node("LEQ", number, children=tuple(children)) if depth else Node(votes={0: 1.0})
+
+    x = np.zeros((1, 256), "float32")
+    model = ml_model("TreeEnsembleRegressor", x, n_targets=1, **by_ids([full(8)]))
+    assert "few of the columns" in tvm_session(model, fallback=True).report().fallbacks[0].reason
