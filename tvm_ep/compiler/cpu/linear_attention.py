@@ -7,13 +7,13 @@ updates it, reads it for this token's query, and reads it for the next token's k
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Schedule
-from tvm_ep.compiler.ir.expr import Expr, Pointer, below, const, fma
+from tvm_ep.compiler.ir.expr import Expr, Pointer, Read, address_of, below, const, fma
 from tvm_ep.compiler.ir.linear_attention import LinearAttention
-from tvm_ep.compiler.ir.sizes import Size, minimum, product
+from tvm_ep.compiler.ir.sizes import Size, ceildiv, minimum, product
 from tvm_ep.compiler.ir.term import substitute
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class StripsThroughTime(Schedule[LinearAttention]):
                 ):
                     with code.when(is_taken):
                         for column in code.vectors(length, width):
-                            _Strip(code, own, strip * width + column, memory, column, width).run()
+                            _Strip(code, own, strip * width, column, memory, width).run()
 
 
 @dataclass(frozen=True)
@@ -59,15 +59,24 @@ class _Strip:
 
     code: CodeWriter
     kernel: LinearAttention
-    feature: Size  # the columns, as the lanes of a wide vector
+    first: Size  # its first column in the state
+    column: Size  # its columns from there on, as the lanes of a wide vector
     memory: Pointer
-    column: Size  # the same, within `memory`
     pitch: int
 
     def _at(self, value: Expr, time: Size = 0, row: Size = 0, member: Size = 0) -> Expr:
         kernel = self.kernel
         axes = kernel.time, kernel.depth, kernel.member, kernel.feature
-        return substitute(value, dict(zip(axes, (time, row, member, self.feature), strict=True)))
+        index = time, row, member, self.first + self.column
+        return substitute(value, dict(zip(axes, index, strict=True)))
+
+    def _prefetch(self, element: Expr, count: Size, time: Size = 0, row: Size = 0) -> None:
+        """Starts to fetch that many floats, from the strip's or the key's start."""
+        start = replace(self, column=0)._at(element, time, row)
+        if isinstance(start, Read):
+            line = self.code.target.cache_line_bytes
+            with self.code.loop(ceildiv(count * 4, line)) as number:
+                self.code.prefetch(address_of(start) + number * line)
 
     def _state(self, row: Size) -> Expr:
         return self.memory[row * self.pitch + self.column]
@@ -79,6 +88,7 @@ class _Strip:
         code, kernel = self.code, self.kernel
         recalled = self._sum()
         with code.loop(kernel.depth.extent) as row:
+            self._prefetch(kernel.store, self.pitch, row=row)
             code.store(self._state(row), self._at(kernel.value, row=row))
             with code.when(below(0, kernel.time.extent)):
                 self._recall(recalled, self._state(row), 0, row)
@@ -112,6 +122,12 @@ class _Strip:
         news, total = code.variable(news, self.column), self._sum()
         code.assign(recalled, const(0, recalled.dtype))
         following = code.index(minimum(time + 1, kernel.time.extent - 1))
+        # Tokens lie too far apart for the CPU to foresee the next.
+        later = code.index(minimum(time + 2, kernel.time.extent - 1))
+        for element in (kernel.keys, kernel.queries):
+            self._prefetch(element, kernel.depth.extent, later)
+        for element in (kernel.values.element, kernel.output):
+            self._prefetch(element, self.pitch, later)
         with code.loop(kernel.depth.extent) as row:
             old = self._state(row) * self._at(decay, time, row) if decay else self._state(row)
             new = code.variable(fma(self._at(kernel.keys, time, row), news, old))
