@@ -86,3 +86,14 @@ def test_a_table_that_a_length_chooses_is_read_where_it_lies():
     check(model, good, {"i": np.array([1, 8999, 5000, 3])}, exact=True)
     report = assert_refused(model, good, {"i": np.array([5000])}, "out of range").report()
     assert report.arena_bytes < tables["short"].nbytes
+
+
+@pytest.mark.parametrize("rows", ["3", "n"])
+def test_a_condition_from_data_chooses_between_shapes(rows):
+    body = f"{POSITIVE} {branches('MatMul(x, w)', 'Concat<axis=0>(x, x)')} out = Tanh(y)"
+    model = parse(
+        f"g (float[{rows}, 4] x) => (out) {{ {body} }}", zero=np.float32(0), w=random(4, 2)
+    )
+    x = abs(random(3, 4))
+    report = check(model, {"x": x}, {"x": -x}, on_cpu=[]).report()
+    assert (report.partitions, report.compiles + report.cache_hits) == (2, 1)

@@ -177,3 +177,16 @@ def test_ort_drives_other_loops_whose_bodies_run_on_tvm(body, reason):
     assert reason in left["Loop"]
     assert "Tanh" not in left
     check(model, {"trips": np.array(5), "x": random(3)}, on_cpu=left)
+
+
+def test_a_branch_in_a_loop_may_choose_a_slice_to_reduce():
+    text = """g (float[n, 5] x, int64[t] cuts) => (y) {
+        trips = Size(cuts)
+        y = Loop(trips, "") <body = b (int64 i, bool c) => (bool again, float[] sum) {
+            again = Identity(c)  at = Gather(cuts, i)  cut = Unsqueeze(at, zero)
+            is_early = Less(at, three)
+            part = If(is_early) <then_branch = p () => (float[] a) { a = Slice(x, cut, far) },
+                                 else_branch = q () => (float[] b) { b = Slice(x, zero, cut) }>
+            sum = ReduceSum(part, zero) }> }"""
+    model = parse(text, zero=[0], far=[2**63 - 1], three=np.int64(3))
+    check(model, {"x": random(7, 5), "cuts": np.int64([1, 5, -2, 9, 3])})

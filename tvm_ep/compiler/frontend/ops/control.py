@@ -83,11 +83,12 @@ def _branch(flag: Tensor, side: bool, truth: Size | None) -> Iterator[None]:
 
 
 def _either(flag: Tensor, truth: Size | None, a: Tensor, b: Tensor) -> Tensor:
-    """The result of the side that is taken. A planned condition chooses its sizes too."""
-    if truth is None:
-        supported_if(a.shape == b.shape, "its branches give different shapes, and data decides")
+    """The result of the side that is taken. The condition chooses its sizes too."""
+    if truth is None and a.shape == b.shape:
         return compute(a.shape, lambda *index: guarded(flag[()], a[index], b[index]))
     supported_if(a.rank == b.rank, "its branches give different ranks")
+    if truth is None:  # the partition then starts with the condition known
+        (truth,) = as_sizes(flag, "condition")
     shape = [
         x if x == y else maximum(truth * x + (1 - truth) * y, 0)
         for x, y in zip(a.shape, b.shape, strict=True)
