@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from onnx import numpy_helper
+from onnx import TensorProto, numpy_helper
 
 from tests.compiler.fuzz.trial import AVX2
 from tests.compiler.mixtures import ACTIVATIONS, Mixture
@@ -100,3 +100,15 @@ def test_a_form_that_cannot_run_is_left_to_ort_with_its_reason(form, reason):
     (node,) = tvm_session(mixture.model, fallback=True).report().nodes
     assert node.provider != "tvm"
     assert (reason or "fc1_scales") in node.reason
+
+
+@pytest.mark.parametrize("bits", [0, 4])
+def test_float16(bits):
+    mixture = Mixture(width=32, inner=32, bits=bits, block=bits * 8)
+    for weight in mixture.model.graph.initializer:
+        if (values := numpy_helper.to_array(weight)).dtype == np.float32:
+            weight.CopyFrom(numpy_helper.from_array(values.astype("float16"), weight.name))
+    for info in mixture.model.graph.input:
+        info.type.tensor_type.elem_type = TensorProto.FLOAT16
+    feeds = {name: x.astype("float16") for name, x in mixture.feeds(9).items()}
+    check(mixture.model, feeds, tolerance=3e-3)

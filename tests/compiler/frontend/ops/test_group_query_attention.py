@@ -216,3 +216,12 @@ def test_scales_of_the_wrong_size_are_named():
     (node,) = tvm_session(model, fallback=True).report().nodes
     assert node.provider != "tvm"
     assert "k_scale" in node.reason
+
+
+def test_a_sliding_cache_of_8_bits_with_a_sink():
+    scales = [random(1, low=0.01, high=0.03) for _ in range(2)]
+    form = {"sliding_window_cache": 1, "local_window_size": 20, "smooth_softmax": 1}
+    runs = [in_8_bits(step, scales, **form) for step in ((1, [27], 26), (30, [30], 26))]
+    session, reference = tvm_session(runs[0][0]), cpu_session(runs[0][0])
+    for _, feeds in runs:
+        assert_close(session.run(None, feeds)[0], reference.run(None, feeds)[0])
