@@ -13,7 +13,7 @@ import numpy as np
 import typer
 
 import tvm_ep
-from benchmarks import zoo
+from benchmarks import tabular, zoo
 from tvm_ep.precompile import compile_models
 
 Repeats = Annotated[int, typer.Option(help="Processes for each side. The best of each counts.")]
@@ -67,10 +67,10 @@ def warm_start(model: str = "minilm", repeats: Repeats = 5) -> None:
     """From import to first answer against ORT: with a warm cache, and from a context model."""
     with tempfile.TemporaryDirectory() as folder:
         feeds = _save_feeds(model, Path(folder))
-        _measure("tvm", zoo.path(model), feeds, {})  # fills the cache
-        context = compile_models([zoo.path(model)], folder)[0]
+        _measure("tvm", _path(model), feeds, {})  # fills the cache
+        context = compile_models([_path(model)], folder)[0]
         ways = {
-            "cache": ("tvm", zoo.path(model)),
+            "cache": ("tvm", _path(model)),
             "context": ("tvm", context),
             "plugin": ("plugin", context),
         }
@@ -95,8 +95,13 @@ def context_group(repeats: Repeats = 3) -> None:
             _compare(name, ways, _save_feeds(name, folder), bare, repeats)
 
 
+def _path(name: str) -> Path:
+    return tabular.path(name) if name in tabular.MODELS else zoo.path(name)
+
+
 def _save_feeds(name: str, folder: Path) -> Path:
-    np.savez(path := folder / f"{name}.npz", **zoo.feeds(name))
+    feeds = {"X": tabular.rows(name, 1)} if name in tabular.MODELS else zoo.feeds(name)
+    np.savez(path := folder / f"{name}.npz", **feeds)
     return path
 
 
@@ -108,7 +113,7 @@ def _compare(
     repeats: int,
 ) -> None:
     """Each of our ways is a side of the script, and the model that it loads."""
-    every = {"ORT": ("ort", zoo.path(name)), **ways}
+    every = {"ORT": ("ort", _path(name)), **ways}
     rounds = [
         {way: _measure(side, model, feeds, environment) for way, (side, model) in every.items()}
         for _ in range(repeats)

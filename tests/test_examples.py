@@ -71,6 +71,13 @@ def test_patch_a_library(capsys):
     assert "This file is python" in capsys.readouterr().out
 
 
+@pytest.mark.models
+def test_scikit_learn(capsys):
+    pytest.importorskip("skl2onnx")
+    assert_on_tvm(run_example("scikit_learn")["session"])
+    assert "45 of 45 are as scikit-learn has them" in capsys.readouterr().out
+
+
 def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 

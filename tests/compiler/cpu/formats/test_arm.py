@@ -6,6 +6,7 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 
+from tests import ensembles
 from tests.compiler.blocked_weights import n_bits
 from tests.compiler.every_kernel import every_kernel
 from tests.compiler.quantised_network import residual_block
@@ -61,6 +62,16 @@ def test_products_of_bytes_are_exact(check_on, target, dtype):
     model, feeds = node_model("MatMulInteger", a, Weight(b), Weight(a[0, 0]), Weight(np.int8(0)))
     like = with_unsigned_weights(model) if dtype == "uint8" else model
     check_on(target, model, feeds, like=like, exact=True)
+
+
+def test_trees_by_each_of_their_ways(check_on):
+    rng = np.random.default_rng(0)
+    for leaves, count in ((30, 130), (300, 3)):
+        trees = [ensembles.grow(rng, leaves, lambda: {0: rng.random()}) for _ in range(count)]
+        feeds = [{"x0": ensembles.values(rng, (rows, ensembles.COLUMNS))} for rows in (1, 150)]
+        attributes = ensembles.by_ids(trees) | {"n_targets": 1}
+        model = ensembles.ml_model("TreeEnsembleRegressor", feeds[0]["x0"], **attributes)
+        check_on("neoverse-n1", model, *feeds, exact=True)
 
 
 def test_a_network_in_bytes(check_on):

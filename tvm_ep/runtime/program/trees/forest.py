@@ -61,26 +61,23 @@ def read_by_ids(given: Mapping[str, Array], votes: str, targets: int, dtype: str
 
     `votes` is "target" or "class", with which the names of the leaves' attributes begin.
     """
-    names = given.get("nodes_modes", _NOTHING).tobytes().split(b"\0")[:-1]
-    _require(_MODES.keys() >= set(names), "nodes_modes has an unknown mode")
-    modes = np.fromiter(map(_MODES.__getitem__, names), np.uint8, len(names))
-    del names
+    modes = _read_modes(given.get("nodes_modes", _NOTHING).tobytes())
     trees, ids, columns, false_ids, true_ids, thresholds = _lists(
         given, len(modes), "nodes", "treeids nodeids featureids falsenodeids truenodeids values"
     )
     _require(len(modes), "it has no trees")
-    find, inner = _NodeFinder(trees, ids).find, np.flatnonzero(modes != Mode.LEAF)
+    finder, inner = _NodeFinder(trees, ids), np.flatnonzero(modes != Mode.LEAF)
     children = np.zeros((len(modes), 2), np.int32)
     for side, child_ids in enumerate((false_ids, true_ids)):
-        children[inner, side] = find(trees[inner], child_ids[inner], "a child")
+        children[inner, side] = finder.find(trees[inner], child_ids[inner], "a child")
 
     count = len(given.get(f"{votes}_ids", _NOTHING))
     *places, vote_targets, weights = _lists(given, count, votes, "treeids nodeids ids weights")
-    leaves = find(places[0], places[1], "a leaf with a vote")
+    leaves = finder.find(places[0], places[1], "a leaf with a vote")
     if not (counts := (modes == Mode.LEAF)[leaves]).all():  # old converters gave others votes too
         leaves, vote_targets, weights = leaves[counts], vote_targets[counts], weights[counts]
     return Forest(
-        np.flatnonzero(np.concatenate([[True], trees[1:] != trees[:-1]])),
+        finder.roots,
         modes,
         columns,
         thresholds.astype(dtype, copy=False),
@@ -136,27 +133,48 @@ def read_by_positions(given: Mapping[str, Array], targets: int, dtype: str) -> F
     )
 
 
+def _read_modes(names: bytes) -> Array:
+    """Each name is followed by a zero, and no two modes' names end in the same three letters."""
+    letters = np.frombuffer(names, np.uint8)
+    ends = np.flatnonzero(letters == 0)
+    last_three = [letters.take(ends - back, mode="clip") for back in (3, 2, 1)]
+    modes, length = np.zeros(len(ends), np.uint8), 0
+    for name, mode in _MODES.items():
+        matches = np.all([a == b for a, b in zip(last_three, name[-3:], strict=True)], 0)
+        if matches.any():
+            modes[matches] = mode
+            length += names.count(name + b"\0") * (len(name) + 1)
+    _require(length == len(names), "nodes_modes has an unknown mode")
+    return modes
+
+
 class _NodeFinder:
     """Finds nodes by the id of their tree and their own."""
 
     def __init__(self, trees: Array, ids: Array) -> None:
-        self._order = np.argsort(pairs := self._pairs(trees, ids), kind="stable").astype(np.int32)
+        self._trees, self._ids = trees, ids
+        self.roots = np.flatnonzero(np.append(True, trees[1:] != trees[:-1]))
+        pairs = self._pairs(trees, ids)
+        self._order = np.argsort(pairs, kind="stable")
         self._sorted = pairs[self._order]
         for node in self._order[1:][self._sorted[1:] == self._sorted[:-1]][:1]:
             raise MalformedTreesError(f"tree {trees[node]} has node {ids[node]} twice")
 
     @staticmethod
     def _pairs(trees: Array, ids: Array) -> Array:
-        pairs = trees << 32
-        pairs |= ids.astype(np.uint32)
-        return pairs
+        return trees << 32 | ids.astype(np.uint32)
 
     def find(self, trees: Array, ids: Array, role: str) -> Array:
-        pairs = self._pairs(trees, ids)
-        places = np.searchsorted(self._sorted[:-1], pairs)
+        nodes = self.roots.take(trees, mode="clip")  # converters mostly number both in order
+        nodes += ids
+        nodes.clip(0, len(self._ids) - 1, out=nodes)
+        wrong = np.flatnonzero((self._ids[nodes] != ids) | (self._trees[nodes] != trees))
+        trees, ids = trees[wrong], ids[wrong]
+        places = np.searchsorted(self._sorted[:-1], pairs := self._pairs(trees, ids))
         for lost in np.flatnonzero(self._sorted[places] != pairs)[:1]:
             raise MalformedTreesError(f"tree {trees[lost]} lacks node {ids[lost]}, which is {role}")
-        return self._order[places]
+        nodes[wrong] = self._order[places]
+        return nodes
 
 
 def _lists(given: Mapping[str, Array], count: int, prefix: str, names: str) -> list[Array]:

@@ -60,7 +60,7 @@ def pack(forest: Forest, aggregate: str) -> PackedForest:
     if len(splits.categories):
         depths, trees = descend(forest.roots, splits.children, splits.probes > 0)
     inner, leaves = np.flatnonzero(splits.probes > 0), np.flatnonzero(splits.probes == 0)
-    are_apart = _are_apart(forest.roots, trees, splits.children[inner], inner, leaves)
+    are_apart = _are_apart(forest.roots, trees, splits.children.take(inner, 0), inner, leaves)
 
     # Trees for the same target come together, and keep their order, as the sums' bits depend on it.
     groups = _target_of_each_tree(forest, trees) if are_apart else None
@@ -150,7 +150,7 @@ def _places(
     splits: Splits, roots: Array, inner: Array, numbers: Array, probe_bits: int, word: str
 ) -> Array:
     """A node has a place for each way into it, so that every node's children are neighbours."""
-    nodes = np.append(roots, splits.children[inner])
+    nodes = np.append(roots, splits.children.take(inner, 0))
     probes, own = splits.probes[nodes], numbers[nodes].astype(word)
     table = np.empty((len(nodes), 2), word)
     table[:, 0] = np.where(probes == 0, own, _as_words(splits.thresholds, word)[nodes])

@@ -159,7 +159,7 @@ def deal_out(owners: Array, most: int) -> tuple[Array, Array]:
 
 def count_parents(roots: Array, children: Array, is_inner: Array) -> Array:
     """The ways into each node, of which being a root is one."""
-    return np.bincount(np.append(roots, children[is_inner]), minlength=len(children))
+    return np.bincount(np.append(roots, children.compress(is_inner, 0)), minlength=len(children))
 
 
 def descend(roots: Array, children: Array, is_inner: Array) -> tuple[Array, Array]:
@@ -169,11 +169,12 @@ def descend(roots: Array, children: Array, is_inner: Array) -> tuple[Array, Arra
     trees[roots] = np.arange(len(roots))
     ready, depth = np.flatnonzero((waiting == 0) & is_inner), 0
     while len(ready):
-        reached, depth = children[ready].ravel(), depth + 1
+        reached, depth = children.take(ready, 0).ravel().astype(np.intp), depth + 1
         depths[reached] = depth
         np.maximum.at(trees, reached, trees[ready].repeat(2))
         np.subtract.at(waiting, reached, 1)
-        ready = np.unique(reached[(waiting[reached] == 0) & is_inner[reached]])
+        ready = np.sort(reached[(waiting[reached] == 0) & is_inner[reached]])
+        ready = ready[np.diff(ready, prepend=-1) != 0]
     if waiting.any():
         raise MalformedTreesError("a tree has a cycle, so a row might never reach a leaf")
     return depths, trees
