@@ -25,9 +25,9 @@ def test_a_warm_start_imports_no_compiler():
             check(mixed(), rows(), on_cpu=["Binarizer"], executor=executor)
         print(*(name for name in sys.modules if name.startswith(("tvm.", "tvm_ep.compiler."))))
     """
-    assert run_python(script, env=os.environ | {"PATH": ""}) == " ".join(
-        f"tvm_ep.compiler.{name}" for name in ("frontend", "frontend.nesting", "settings")
-    )
+    light = {"frontend", "frontend.nesting", "frontend.list_loops", "settings"}
+    imported = run_python(script, env=os.environ | {"PATH": ""}).split()
+    assert set(imported) == {f"tvm_ep.compiler.{name}" for name in light}
 
 
 def test_the_compiler_can_be_imported_after_a_warm_start():

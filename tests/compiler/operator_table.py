@@ -59,6 +59,8 @@ def _table(*rows):
 def _supported():
     groups = defaultdict(list)
     for name, operator in sorted(OPERATORS.items()):
+        if name.startswith("tvm_ep."):  # no model holds those
+            continue
         family = operator.function.__module__.rpartition(".")[2]
         types = _TYPE_SETS.get(operator.dtypes) or ", ".join(operator.dtypes)
         groups[family, types].append(name)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import onnx
 
 from tvm_ep.build import fused_groups, stages, states
-from tvm_ep.compiler.frontend.nesting import operands
+from tvm_ep.compiler.frontend.list_loops import list_loops
+from tvm_ep.compiler.frontend.nesting import all_nodes, operands
 from tvm_ep.errors import OptionError
 from tvm_ep.options import Options, suggest
 from tvm_ep.runtime.storage.digest import digest
@@ -21,6 +22,9 @@ logger = logging.getLogger(__name__)
 _NOT_WORTH_IT = "it only moves data or computes sizes, which is not worth a partition of its own"
 _LOSES = "a partition here would cost ORT's convolutions around it more than it saves"
 _TUNED_OUT = "the tuning log says that ORT runs its partition faster"
+_SHARES_A_LIST = "a node that makes or reads the same list stays with ORT"
+_SMALL_IF = 24  # nodes
+_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "GRU", "LSTM", "RNN"})
 _UNUSED = "nothing reads its result"
 _KEEPS_ORDER = "with it in a partition, an output bound to an input could be written too early"
 _MOST_ATTEMPTS = 8  # at partitions that keep the order of a state's readers and its writer
@@ -101,9 +105,15 @@ def decide(
     maker = {name: index for index, node in enumerate(graph.node) for name in node.output}
     producers = [{maker[name] for name in names if name in maker} for names in reads]
 
+    trios = [(each.start, each.loop, each.end) for each in list_loops(graph)]
+
     for _ in range(_MOST_ATTEMPTS):
         if not greedy:
             reasons = fused_groups.leave_whole(graph, reasons)
+        for trio in trios:
+            if any(reasons[index] for index in trio):
+                for index in trio:
+                    reasons[index] = reasons[index] or _SHARES_A_LIST
         groups = stages.partitions(_vertices(graph, reads, verdicts, reasons, readers))
         claims = _worthwhile(graph, reads, analysis, reasons, groups, bool(numbers), greedy)
         if greedy or not readers:
@@ -145,6 +155,16 @@ def _worthwhile(
 
     described = onnx.GraphProto(value_info=[analysis.describe(name) for name in sorted(boundary)])
     return Claims(tuple(reasons), tuple(groups), described.SerializeToString())
+
+
+def may_need_its_surroundings(alone: onnx.GraphProto, claims: Claims) -> bool:
+    """Whether a small If was declined for want of sizes that a loop around it may supply.
+
+    Partitions inside it would gain nothing, and would keep that loop with ORT.
+    """
+    op_types = [node.op_type for node in all_nodes(alone.node)]
+    is_small = len(op_types) <= _SMALL_IF and _PRODUCTS.isdisjoint(op_types)
+    return op_types[0] == "If" and is_small and "cannot be known" in claims.reasons[0]
 
 
 def fix_input_shapes(graph: onnx.GraphProto, declared: Sequence[str], options: Options) -> None:

@@ -8,7 +8,8 @@ from pathlib import Path
 import onnx
 
 from tvm_ep.build.builder import Builder
-from tvm_ep.build.claims import Claims, fix_input_shapes
+from tvm_ep.build.claims import Claims, fix_input_shapes, may_need_its_surroundings
+from tvm_ep.compiler.frontend.list_loops import respelt
 from tvm_ep.compiler.frontend.nesting import operands
 from tvm_ep.compiler.settings import Settings
 from tvm_ep.errors import OptionError, TvmEpError
@@ -192,9 +193,11 @@ class Provider:
         if graph.why_too_large([parent]):
             return False
         alone = graph.read_parent(subgraph, parent, self._config.is_overridden)
+        if respelt(alone.model.graph.node[0], alone.model.graph):
+            return True  # it can be judged only with the nodes that make and read its list
         claims = self._builder.claims(alone.model, alone.obstacles, greedy=True)
         self._placement.record(alone.model.graph, claims)
-        return bool(claims.groups)
+        return bool(claims.groups) or may_need_its_surroundings(alone.model.graph, claims)
 
     def _claim_subgraph(self, offer: graph.OrtGraph, parent: Handle) -> Claims:
         if api.text("Node_GetOperatorType", parent) == "SequenceMap":

@@ -8,6 +8,7 @@ import onnx
 
 from tvm_ep.compiler.frontend import signature
 from tvm_ep.compiler.frontend.inference import infer_results
+from tvm_ep.compiler.frontend.list_loops import with_plain_loops
 from tvm_ep.compiler.frontend.lowering import Lowering, Scope, true_inputs
 from tvm_ep.compiler.frontend.ops.registry import operator_for
 from tvm_ep.compiler.ir.assumptions import Assumptions, MismatchError, UnsupportedError
@@ -51,7 +52,7 @@ class Analysis:
             for info in true_inputs(body):
                 self._take(info.name, _with_rank(info.type, ranks.get(info.name)))
             self._lowering.add_constants(body, self._scope)
-            self.verdicts = tuple(map(self._judge, body.node))
+            self.verdicts = tuple(map(self._judge, with_plain_loops(body), body.node))
         self._graph.steps.clear()
 
     def describe(self, name: str) -> onnx.ValueInfoProto:
@@ -70,7 +71,8 @@ class Analysis:
         except UnsupportedError as reason:
             self._scope[name] = reason
 
-    def _judge(self, node: onnx.NodeProto) -> Verdict:
+    def _judge(self, node: onnx.NodeProto, original: onnx.NodeProto) -> Verdict:
+        """`original` is the node as ORT would run it, before any respelling."""
         consulted, origins = self._graph.sizes.consulted, self._lowering.origins
         consulted.clear()
         first_step, mismatches = len(self._graph.steps), self.mismatches
@@ -97,7 +99,7 @@ class Analysis:
             self._scope.pop(name, None)
         if guess and self.mismatches > mismatches:
             self.suspects.append(guess)
-        kinds, guessed = infer_results(node, self.describe, self._opsets)
+        kinds, guessed = infer_results(original, self.describe, self._opsets)
         for name, kind in kinds.items():
             self._take(name, _with_rank(kind, self.ranks.get(name)))
         self._latest_guess |= {name: name for name in guessed}

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from tvm_ep.compiler.frontend import signature
+from tvm_ep.compiler.frontend.list_loops import with_plain_loops
 from tvm_ep.compiler.frontend.nesting import captured
 from tvm_ep.compiler.frontend.ops import control
 from tvm_ep.compiler.frontend.ops.keywords import checked_keywords
@@ -19,7 +20,7 @@ from tvm_ep.compiler.frontend.ragged import dissolve_ragged
 from tvm_ep.compiler.ir.assumptions import Assumptions, MismatchError, UnsupportedError
 from tvm_ep.compiler.ir.expr import Expr
 from tvm_ep.compiler.ir.graph import Derivation, Graph, Tensor, current, weight
-from tvm_ep.compiler.ir.sizes import Size, Sym, Symbol
+from tvm_ep.compiler.ir.sizes import Axis, Size, Sym, Symbol
 from tvm_ep.compiler.ir.tensors import constant, copy, from_sizes
 from tvm_ep.compiler.ir.term import replace_terms, walk
 from tvm_ep.compiler.settings import Settings
@@ -51,9 +52,9 @@ class Lowering:
         standard = (each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
         self.opset = next(standard, onnx.defs.onnx_opset_version())
         # The symbols that stand for values computed in the graph, and the tensors that hold them.
-        self.origins: dict[Symbol, str] = {}
+        self.origins: dict[Sym, str] = {}
         # In a loop's body, the element that each new one of those symbols stands for.
-        self._elements: dict[Symbol, Expr] | None = None
+        self._elements: dict[Sym, Expr] | None = None
 
     @property
     def graph(self) -> Graph:
@@ -150,11 +151,19 @@ class Lowering:
         self, body: onnx.GraphProto, outer: Scope, arguments: Sequence[Tensor], adopt: control.Adopt
     ) -> list[Tensor]:
         graph, around = self.graph, self._elements
-        elements: dict[Symbol, Expr] = {}
+        elements: dict[Sym, Expr] = {}
         first_step, self._elements = len(graph.steps), elements
         try:
             given = {name: adopt(find(outer, name)) for name in captured(body)}
             given |= zip((info.name for info in body.input), arguments, strict=True)
+            for x in arguments:  # an iteration's number is an axis, so that its range is known
+                if (
+                    x.content is not None
+                    and x.size == 1
+                    and isinstance(axis := x.content.item(), Axis)
+                ):
+                    self.origins[axis], elements[axis] = body.name, x[[0] * x.rank]
+                    graph.sizes.varying.add(axis)
             scope: Scope = {name: self._settle(x, name) for name, x in given.items()}
             results = self._lower_nodes(body, scope, "its body")
             dissolve_ragged(first_step, elements, results)
@@ -220,7 +229,7 @@ def lower_partition(
     Once lowering has shown that sizes are equal, it starts again with one symbol for them. In a
     deep model the first layers mostly show it all, so those are tried alone.
     """
-    reader, nodes = signature.Reader(example), model.graph.node
+    reader, nodes = signature.Reader(example), with_plain_loops(model.graph)
 
     def attempt(known: Mapping[Symbol, Size], count: int = len(nodes)) -> Graph:
         graph = Graph(Assumptions(example is not None, known), settings)

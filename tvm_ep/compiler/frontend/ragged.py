@@ -12,7 +12,7 @@ from tvm_ep.compiler.frontend.ops.operands import supported_if
 from tvm_ep.compiler.ir.expr import Expr, as_index, larger
 from tvm_ep.compiler.ir.graph import Step, Tensor, current, redirect_loads
 from tvm_ep.compiler.ir.loops import Check, Loops
-from tvm_ep.compiler.ir.sizes import Size, Symbol
+from tvm_ep.compiler.ir.sizes import Size, Sym
 from tvm_ep.compiler.ir.term import replace_terms, walk
 from tvm_ep.compiler.passes.uses import MOST_OPERATIONS, count_operations, joined, value_at
 
@@ -20,7 +20,7 @@ _REASON = "a shape in its body depends on values computed there, other than by a
 
 
 def dissolve_ragged(
-    first_step: int, elements: Mapping[Symbol, Expr], results: Sequence[Tensor]
+    first_step: int, elements: Mapping[Sym, Expr], results: Sequence[Tensor]
 ) -> None:
     """Removes those symbols from the current graph's steps. Each stands for a tensor's element."""
 

@@ -52,7 +52,7 @@ class Assumptions:
         # 1 if the node runs and 0 if not, as a size; None in a branch that depends on data.
         self.is_reached: Size | None = 1
         self.consulted: set[Symbol] = set()  # the symbols in tensors that were read as sizes
-        self.varying: set[Symbol] = set()  # those that each iteration of a loop computes anew
+        self.varying: set[Sym] = set()  # those that each iteration of a loop computes anew
 
     def _value(self, size: Size) -> int:
         return typical(replace_terms(size, self.example if self.has_example else self.solved))

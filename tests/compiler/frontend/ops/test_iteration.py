@@ -190,3 +190,56 @@ def test_a_branch_in_a_loop_may_choose_a_slice_to_reduce():
             sum = ReduceSum(part, zero) }> }"""
     model = parse(text, zero=[0], far=[2**63 - 1], three=np.int64(3))
     check(model, {"x": random(7, 5), "cuts": np.int64([1, 5, -2, 9, 3])})
+
+
+def test_a_slice_at_the_iterations_number_has_a_known_length():
+    text = """g (float[t, 4] x) => (y) {
+        sizes = Shape(x)  trips = Gather(sizes, zero)
+        y = Loop(trips, "") <body = b (int64 i, bool c) => (bool again, float[] out) {
+            again = Identity(c)  start = Reshape(i, one)  end = Add(start, one)
+            row = Slice(x, start, end)  out = MatMul(row, w) }> }"""
+    model = parse(text, zero=np.int64(0), one=[1], w=random(4, 3))
+    assert compiled_once(check(model, {"x": random(5, 4)}, {"x": random(1, 4)}))
+
+
+def appending(item, joining="axis=0", before=""):
+    """As PyTorch's newer exporter writes an EmbeddingBag."""
+    text = f"""g (float[n, 5] rows, int64[bags] offsets) => (y, z) {{
+        limit = Size(offsets)  any = Less(zero, limit)  empty = SequenceEmpty()
+        length = Shape<end=1>(rows)  edges = Concat<axis=0>(offsets, length)
+        last, full = Loop("", any, zero, empty)
+            <body = b (int64 turn, bool c, int64 i, seq(float[?, 5]) items)
+                                => (bool again, int64 next, seq(float[?, 5]) more) {{
+            next = Add(i, one)  again = Less(next, limit)
+            at = Reshape(i, flat)  after = Add(at, one)  beyond = Add(after, one)
+            start = Slice(edges, at, after)  end = Slice(edges, after, beyond)
+            bag = Slice(rows, start, end)  {before}  item = {item}
+            more = SequenceInsert(items, item) }}>
+        y = ConcatFromSequence<{joining}>(full)  z = Erf(rows) }}"""
+    return parse(text, zero=np.int64(0), one=ONE, flat=[-1], first=[0])
+
+
+BAGS = [
+    {"rows": np.ones((9, 5), "f").cumsum(0) / 40, "offsets": np.int64([0, 2, 2, 7][:n])}
+    for n in (4, 1)
+]
+
+
+@pytest.mark.parametrize("joining", ["axis=0", "axis=-1", "axis=1, new_axis=1"])
+def test_a_loop_that_appends_to_a_list_runs_whole(joining):
+    assert compiled_once(check(appending("ReduceSum(bag, first)", joining), *BAGS))
+
+
+def test_a_branch_that_slices_does_not_keep_the_loop_around_it_with_ort():
+    sides = """If(is_empty) <then_branch = p () => (float[1, 5] a) { a = ReduceMax(rows, first) },
+        else_branch = q () => (float[?, 5] s) { own = Slice(rows, start, end)
+                                                s = ReduceSum(own, first) }>"""
+    model = appending(sides, before="is_empty = Equal(start, end)")
+    assert compiled_once(check(model, *BAGS, on_cpu=[]))
+
+
+def test_a_list_of_ragged_items_stays_with_ort_from_start_to_end():
+    model = appending("Neg(bag)")
+    left = {node.op_type for node in tvm_session(model, fallback=True).report().fallbacks}
+    assert {"SequenceEmpty", "Loop", "ConcatFromSequence"} <= left
+    check(model, *BAGS, on_cpu=left)

@@ -3,19 +3,20 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx
 
 from tvm_ep.compiler.frontend.ops.control import Adopt, Body
 from tvm_ep.compiler.frontend.ops.movement import concat
 from tvm_ep.compiler.frontend.ops.operands import as_sizes, axis_of, expect, supported_if
-from tvm_ep.compiler.frontend.ops.registry import lowers
+from tvm_ep.compiler.frontend.ops.registry import lowers, moves
 from tvm_ep.compiler.frontend.signature import ANY, dtype_of, may_hold_sizes
 from tvm_ep.compiler.ir.computation import Row
 from tvm_ep.compiler.ir.expr import Expr, as_index, const
 from tvm_ep.compiler.ir.graph import Graph, Tensor, current, sizes
 from tvm_ep.compiler.ir.loops import Loops
 from tvm_ep.compiler.ir.repeat import Iteration, Repeat
-from tvm_ep.compiler.ir.sizes import Size
+from tvm_ep.compiler.ir.sizes import Axis, Size
 from tvm_ep.compiler.ir.tensors import (
     at_load,
     axes_in,
@@ -46,9 +47,16 @@ _Iterate = Callable[[Tensor, Sequence[Tensor], Adopt], _Results]
 
 @lowers("Loop", dtypes=("int64",), widens=False)
 def loop(
-    limit: Tensor | None = None, condition: Tensor | None = None, *initial: Tensor, body: Body
+    limit: Tensor | None = None,
+    condition: Tensor | None = None,
+    *initial: Tensor,
+    body: Body,
+    tests_last: int = 0,
 ) -> list[Tensor]:
+    """With `tests_last`, which only `list_loops` sets, the limit cannot prevent the first turn."""
     trips = _scalar_size(limit, "trip count") if limit else None
+    if tests_last and trips is not None and not sizes().usually_at_least(trips, 1):
+        trips = 1
     if condition and not sizes().usually_at_least(_scalar_size(condition, "condition"), 1):
         trips = 0
 
@@ -61,6 +69,18 @@ def loop(
         return _Results(reshape(goes_on, ()), results[: len(initial)], results[len(initial) :])
 
     return _repeated(iterate, body, trips, initial, body.graph.output[1 + len(initial) :])
+
+
+@moves("tvm_ep.ConcatFromSequence")
+def join_gathered(stack: Tensor, *, axis: int, new_axis: int = 0) -> Tensor:
+    """Joins the items of a list, which `list_loops` has made the slices of a loop's output."""
+    sizes().require(stack.shape[0], 1, "the sequence is empty")
+    axis = axis_of(axis, stack.rank - 1 + new_axis)
+    moved = move_axis(stack, 0, axis)
+    if new_axis:
+        return moved
+    shape = moved.shape
+    return reshape(moved, (*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]))
 
 
 def _scalar_size(operand: Tensor, what: str) -> Size:
@@ -165,7 +185,10 @@ def _as_repeat(
     work, hand_over = outer.nested([counter, *states]), outer.nested([])
     with work.building():
         given = list(map(_argument, states))
-        results = iterate(_argument(counter), given, lambda x: _adopted(x, outer, work, body))
+        number = _argument(counter)
+        if trips is not None and not first:  # with its range known, x[i : i + 1] has a length of 1
+            number.content = np.array(Axis(trips), object)
+        results = iterate(number, given, lambda x: _adopted(x, outer, work, body))
         if not all(map(_is_alike, states, results.carried)):
             return None
         stacks = _stacked(results, first, trips, counter)
