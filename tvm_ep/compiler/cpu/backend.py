@@ -1,12 +1,13 @@
 """The CPU backend: which algorithm, and then which kernel, each step gets."""
 
+from functools import partial
 from typing import Any
 
 from tvm_ep.compiler.backend import Kernel, Schedule
 from tvm_ep.compiler.cpu import byte_tables, recurrent, top_k, zero_points
 from tvm_ep.compiler.cpu.attention import attention
 from tvm_ep.compiler.cpu.attention.softmax import RowSoftmax
-from tvm_ep.compiler.cpu.convolution import by_size, channel_order, convolution, transposed
+from tvm_ep.compiler.cpu.convolution import budget, by_size, channel_order, convolution, transposed
 from tvm_ep.compiler.cpu.coupling import RowsInLanes
 from tvm_ep.compiler.cpu.declining import reason_to_decline
 from tvm_ep.compiler.cpu.linear_attention import StripsThroughTime
@@ -52,12 +53,14 @@ class CpuBackend:
             byte_tables.tabulate(graph)
         planar = channel_order.planar_steps(graph, current_target())
         planar = by_size.branch_on_size(graph, planar, current_target())
+        largest_tiles = budget.largest_tiles(graph, planar)
         for step in graph.rebuilding():
             match step.computation:
                 case Convolution() | TransposedConvolution() as conv if step in planar:
                     graph.define(conv.result, channel_order.in_planes, conv)
                 case TensorOperation() as operation:
-                    graph.define(operation.result, _by_algorithm, operation)
+                    make = partial(_by_algorithm, largest_tile=largest_tiles.get(step, 4))
+                    graph.define(operation.result, make, operation)
                 case Attention() as attending:
                     graph.add(*parts(attention.kernel_for(attending)))
                 case Recurrence() as layer:
@@ -76,7 +79,7 @@ class CpuBackend:
         return Kernel(computation, _ONLY_SCHEDULES[type(computation)])
 
 
-def _by_algorithm(operation: TensorOperation) -> Tensor:
+def _by_algorithm(operation: TensorOperation, largest_tile: int) -> Tensor:
     shape = operation.result.shape
     match operation:
         case MatMul(left=a, right=b, exact=None, needed_rows=needed):
@@ -88,7 +91,7 @@ def _by_algorithm(operation: TensorOperation) -> Tensor:
         case ExpertMatMul():
             return multiply_by_experts(operation)
         case Convolution(image=x, weights=w, windows=windows, groups=groups, exact=None):
-            return convolution.convolve(x, w, windows, groups)
+            return convolution.convolve(x, w, windows, groups, largest_tile=largest_tile)
         case Convolution(
             image=x, weights=w, windows=windows, groups=groups, exact=Exact() as exact
         ):

@@ -36,9 +36,17 @@ SHORT_RUN = 16  # channels: with fewer, a tap is not worth a pointer of its own
 
 
 def convolve(
-    x: Tensor, w: Tensor, windows: Sequence[Window], groups: int, padding: Value = 0
+    x: Tensor,
+    w: Tensor,
+    windows: Sequence[Window],
+    groups: int,
+    padding: Value = 0,
+    largest_tile: int = 4,
 ) -> Tensor:
-    """x is [batch, channel, ...] and w is [filter, channel of the group, ...], as in ONNX."""
+    """x is [batch, channel, ...] and w is [filter, channel of the group, ...], as in ONNX.
+
+    `largest_tile` limits the outputs of a tile of Winograd's, and so the memory of its weights.
+    """
     knobs = Knobs.of(workload_of(x, w, windows, groups))
     if _is_depthwise(w, groups):
         if windows[-1].taps > depthwise.MOST_TAPS:
@@ -46,7 +54,7 @@ def convolve(
         return depthwise.convolve(_repeat_channels(x, w.shape[0] // groups), w, windows, padding)
     if winograd.workload_of(w, windows, groups):
         outputs = knobs.get("outputs", winograd.possible_outputs(w, windows))
-        if transforms := winograd.best_transforms(w, windows, groups, outputs):
+        if transforms := winograd.best_transforms(w, windows, groups, outputs, largest_tile):
             return winograd.convolve(x, w, windows, groups, transforms, knobs, padding)
     if _has_short_runs(w, windows, groups):
         return convolve_directly(*_join_last_taps(x, w, windows, padding), groups, knobs, padding)

@@ -77,7 +77,7 @@ def workload_of(w: Tensor, windows: Sequence[Window], groups: int) -> str:
     """The key of a convolution that can be transformed, or ""."""
     if not w.recipe or not _gains(w.dtype) or min(_group_size(w, groups)) < _FEWEST_CHANNELS:
         return ""
-    if any(each.stride > 1 for each in windows) or not _transforms(w, windows, 2):
+    if any(each.stride > 1 for each in windows) or not transforms_for(w, windows, 2):
         return ""
     geometry: dict[str, Size] = {f"taps{axis}": each.taps for axis, each in enumerate(windows)}
     geometry |= {f"size{axis}": each.outputs for axis, each in enumerate(windows)}
@@ -92,7 +92,7 @@ def _gains(dtype: str) -> bool:
     return dtype == "float32" or (dtype == "int8" and not has_byte_dot)
 
 
-def _transforms(w: Tensor, windows: Sequence[Window], outputs: int) -> tuple[Transform, ...]:
+def transforms_for(w: Tensor, windows: Sequence[Window], outputs: int) -> tuple[Transform, ...]:
     """For tiles of that many outputs along each axis. None if there are no such."""
     kind = WholeTransform if w.dtype == "int8" else Transform
     each = tuple(kind(outputs if window.taps > 1 else 1, window.taps) for window in windows)
@@ -104,7 +104,7 @@ def _transforms(w: Tensor, windows: Sequence[Window], outputs: int) -> tuple[Tra
 
 def possible_outputs(w: Tensor, windows: Sequence[Window]) -> list[int]:
     """Along each axis of a tile. 1 is the direct convolution."""
-    return [1, *(outputs for outputs in (2, 4) if _transforms(w, windows, outputs))]
+    return [1, *(outputs for outputs in (2, 4) if transforms_for(w, windows, outputs))]
 
 
 def _format(w: Tensor, filters: Size, knobs: Knobs) -> Format:
@@ -125,10 +125,10 @@ def count_tiles(
     return math.prod(-(-side // (t.outputs * w.dilation)) * w.dilation for side, w, t in each)
 
 
-def best_transforms(
-    w: Tensor, windows: Sequence[Window], groups: int, outputs: int | None
-) -> tuple[Transform, ...]:
-    """Those that the knob asks for, or else the cheapest. None where direct is best."""
+def cost_of(
+    w: Tensor, windows: Sequence[Window], groups: int, transforms: Sequence[Transform]
+) -> float:
+    """The multiply-adds of one image, with those transforms or with none."""
     filters, channels = _group_size(w, groups)
     filters = -(-filters // 8) * 8
     if len(windows) == 1:  # after long strides, such as an STFT's, a signal may be a few frames
@@ -136,25 +136,29 @@ def best_transforms(
     else:  # networks halve an image as they double its channels
         guess = min(max(3584 // (groups * channels), 7), 56)
     extents = [each.outputs if isinstance(each.outputs, int) else guess for each in windows]
+    if not transforms:
+        weights = math.prod(each.taps for each in windows) * filters * channels
+        share = _WORTHWHILE_FOR_BYTES if w.dtype == "int8" else _WORTHWHILE
+        pixels = math.prod(extents) * (share_of_work(windows) if w.dtype != "int8" else 1)
+        return share * weights * max(pixels, _COST_OF_A_WEIGHT)
+    growth = math.prod(t.size / t.taps for t in transforms) * (2 if w.dtype == "int8" else 1)
+    size = math.prod(w.static_shape) * DTYPES[w.dtype].bits // 8
+    if growth > _MOST_GROWTH and size > _LARGE_WEIGHT:
+        return math.inf
+    tiles = count_tiles(extents, windows, transforms)
+    each = filters * channels * max(tiles, _COST_OF_A_WEIGHT)
+    each += tiles * (filters + channels) * _COST_OF_A_TRANSFORM
+    return math.prod(t.size for t in transforms) * each
 
-    def cost(transforms: Sequence[Transform]) -> float:
-        if not transforms:
-            weights = math.prod(each.taps for each in windows) * filters * channels
-            share = _WORTHWHILE_FOR_BYTES if w.dtype == "int8" else _WORTHWHILE
-            pixels = math.prod(extents) * (share_of_work(windows) if w.dtype != "int8" else 1)
-            return share * weights * max(pixels, _COST_OF_A_WEIGHT)
-        growth = math.prod(t.size / t.taps for t in transforms) * (2 if w.dtype == "int8" else 1)
-        size = math.prod(w.static_shape) * DTYPES[w.dtype].bits // 8
-        if growth > _MOST_GROWTH and size > _LARGE_WEIGHT:
-            return math.inf
-        tiles = count_tiles(extents, windows, transforms)
-        each = filters * channels * max(tiles, _COST_OF_A_WEIGHT)
-        each += tiles * (filters + channels) * _COST_OF_A_TRANSFORM
-        return math.prod(t.size for t in transforms) * each
 
+def best_transforms(
+    w: Tensor, windows: Sequence[Window], groups: int, outputs: int | None, largest_tile: int = 4
+) -> tuple[Transform, ...]:
+    """The transforms for the knob's `outputs`, or else the cheapest. Empty where direct is best."""
     if outputs is not None:
-        return _transforms(w, windows, outputs) if outputs > 1 else ()
-    return min([(), _transforms(w, windows, 2), _transforms(w, windows, 4)], key=cost)
+        return transforms_for(w, windows, outputs)
+    allowed = (transforms_for(w, windows, each) for each in (1, 2, 4) if each <= largest_tile)
+    return min(allowed, key=lambda transforms: cost_of(w, windows, groups, transforms))
 
 
 def convolve(
