@@ -49,7 +49,8 @@ def _function_in(table: Handle, name: str, arity: int, result: Any) -> Any:
 
 def call(name: str, *arguments: Any) -> None:
     """Calls a function that returns a status, and raises if that is an error."""
-    check(function(name, len(arguments))(*arguments), f"ORT's {name}")
+    if status := function(name, len(arguments))(*arguments):
+        check(status, f"ORT's {name}")
 
 
 def check(status: Handle | None, caller: str = "the shim") -> None:
@@ -67,7 +68,10 @@ def take_message(status: Handle) -> str:
 def get(name: str, *arguments: Any, kind: Any = c_void_p) -> Any:
     """The result of a function that returns it through its last parameter."""
     result = kind()
-    call(name, *arguments, byref(result))
+    # This is `call` and `function` again, since reading a graph comes here ten thousand times.
+    called = _function_in(shim.ort_api(), name, len(arguments) + 1, c_void_p)
+    if status := called(*arguments, byref(result)):
+        check(status, f"ORT's {name}")
     return result.value
 
 

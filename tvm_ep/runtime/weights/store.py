@@ -4,16 +4,19 @@ import ctypes
 import math
 import weakref
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_ep.runtime.host import memory
+from tvm_ep.runtime.host import c_library, memory
 from tvm_ep.runtime.program.program import ALIGNMENT
 from tvm_ep.runtime.program.recipe import Array
 from tvm_ep.runtime.storage.digest import digest
 
 _HUGE_PAGE = 2 << 20
+_WORTH_A_THREAD = 2 << 20  # bytes to pack
+_MOST_THREADS = 4  # each holds a weight's temporary copies, and memory soon limits them
 
 _arrays: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
 
@@ -40,10 +43,20 @@ def nbytes(shape: tuple[int, ...], dtype: str) -> int:
 def fetch(requests: Iterable[Request]) -> list[Array]:
     """Dense, aligned arrays, which are shared and must never be written."""
     requests = list(requests)
-    slab = _Slab(sum(request.nbytes + ALIGNMENT for request in requests))
+    arrays = {r.key: array for r in requests if (array := _arrays.get(r.key)) is not None}
+    missing = {request.key: request for request in requests if request.key not in arrays}
     # The largest need the most room to work in, so they are made while the others take none.
-    largest_first = sorted(requests, key=lambda request: -request.nbytes)
-    arrays = {request.key: _fetch(request, slab) for request in largest_first}
+    largest_first = sorted(missing.values(), key=lambda request: -request.nbytes)
+    size = sum(request.nbytes + ALIGNMENT for request in largest_first)
+    slab = _Slab(size)
+    places = [slab.take(request.shape, request.dtype) for request in largest_first]
+    threads = min(c_library.usable_cores(b""), _MOST_THREADS, size // _WORTH_A_THREAD)
+    if threads > 1:
+        with ThreadPoolExecutor(threads) as pool:  # NumPy lets go of the GIL
+            made = list(pool.map(_fill, largest_first, places))
+    else:
+        made = list(map(_fill, largest_first, places))
+    arrays.update(zip((request.key for request in largest_first), made, strict=True))
     return [arrays[request.key] for request in requests]
 
 
@@ -52,18 +65,11 @@ def share(key: str, array: Array) -> Array:
     return _arrays.setdefault(key, array)
 
 
-def _fetch(request: Request, slab: "_Slab") -> Array:
-    if (array := _arrays.get(request.key)) is not None:
-        return array
-    made = slab.peek(request.shape, request.dtype)
-    made[...] = request.make()
+def _fill(request: Request, place: Array) -> Array:
+    place[...] = request.make()
     request.when_copied()
     # Different weights and recipes can still give equal arrays, as a tied weight's do.
-    array = share(digest(repr((request.shape, request.dtype)), made), made)
-    if array is made:
-        slab.keep(made)
-    else:
-        slab.discard(made)
+    array = share(digest(repr((request.shape, request.dtype)), place), place)
     return share(request.key, array)
 
 
@@ -81,16 +87,11 @@ class _Slab:
             self._offset = -self._start % _HUGE_PAGE
             memory.prefer_huge_pages(self._start + self._offset, size - size % _HUGE_PAGE)
 
-    def peek(self, shape: tuple[int, ...], dtype: str) -> Array:
-        """The next array, which must then be passed to `keep` or to `discard`."""
-        return np.ndarray(shape, dtype, memoryview(self._memory), self._offset)
-
-    def keep(self, array: Array) -> None:
+    def take(self, shape: tuple[int, ...], dtype: str) -> Array:
+        array: Array = np.ndarray(shape, dtype, memoryview(self._memory), self._offset)
         weakref.finalize(array, self._give_back, self._offset, array.nbytes).atexit = False
         self._offset += array.nbytes + -array.nbytes % ALIGNMENT
-
-    def discard(self, array: Array) -> None:
-        self._give_back(self._offset, array.nbytes)
+        return array
 
     def _give_back(self, offset: int, size: int) -> None:
         memory.discard_pages(self._start + offset, size)
