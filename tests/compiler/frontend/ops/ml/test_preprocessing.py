@@ -68,9 +68,9 @@ def test_feature_vectorizer_cuts_and_pads():
     check_ml("FeatureVectorizer", *inputs, inputdimensions=[3, 3, 4])
 
 
-@pytest.mark.parametrize("dtype", ["int64", "float32"])
-def test_one_hot_encoder(dtype):
-    check_ml("OneHotEncoder", awkward(40, 2, dtype=dtype), cats_int64s=[5, 0, -1, 1, 30])
+@pytest.mark.parametrize(("dtype", "known"), [("int64", [5, 0, -1, 30]), ("float32", [-1, 0, 1])])
+def test_one_hot_encoder(dtype, known):
+    check_ml("OneHotEncoder", awkward(40, 2, dtype=dtype), cats_int64s=known)
 
 
 def test_an_unknown_category_fails_the_run_if_it_may_not_be_zeros():

@@ -131,13 +131,19 @@ def one_hot_encoder(x: Tensor, *, cats_int64s: Sequence[int] = (), zeros: int = 
     supported_if(0 < count == len(set(cats_int64s)), "its categories are not distinct numbers")
     numbers, categories = cast(x, "int64"), constant(np.array(cats_int64s, np.int64))
 
+    first = cats_int64s[0]
+    are_consecutive = list(cats_int64s) == [*range(first, first + count)]
+
+    def category(place: Size) -> Expr:
+        return lift(place) + first if are_consecutive else categories[place]
+
     def is_unknown(number: Expr) -> Expr:
-        return ~reduce("max", [count], lambda place: number.equals(categories[place]))
+        return ~reduce("max", [count], lambda place: number.equals(category(place)))
 
     if not zeros:
         check(numbers, is_unknown, "{value} is an unknown category, and zeros is 0")
     return compute(
-        (*x.shape, count), lambda *i: numbers[i[:-1]].equals(categories[i[-1]]).astype("float32")
+        (*x.shape, count), lambda *i: numbers[i[:-1]].equals(category(i[-1])).astype("float32")
     )
 
 
