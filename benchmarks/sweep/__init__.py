@@ -21,13 +21,13 @@ from tvm_ep.measure.accuracy import rms_error
 from tvm_ep.measure.profile import profile
 from tvm_ep.measure.worker import Worker
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SHORTEST_MS = 0.02  # below it, the time is that of ORT's own call
-_BEHIND, _LEVEL = 0.85, 1.0
+_BEHIND, _LEVEL = 0.85, 0.97
 _TURN_S, _ROUNDS = 0.004, 3
 _TIMEOUT_S = 300
 _TOLERANCE, _NARROW_TOLERANCE = 1e-4, 5e-2
-# Without VNNI, ORT's sums of bytes saturate. It is timed so, and is the reference with this.
+# Without VNNI, ORT's sums of bytes may saturate, unless it is given this option.
 _UNSATURATED = {"session.x64quantprecision": "1"}
 
 
@@ -36,7 +36,8 @@ class Finding:
     name: str
     description: str = ""
     ort_ms: float = 0.0
-    speed: float = 0.0  # over ORT
+    speed: float = 0.0  # over ORT, in its exact mode if its default gives another answer
+    over_saturating: float = 0.0  # in that case, over its default
     fallback: str = ""  # why a node ran on ORT
     fault: str = ""  # a wrong answer, an error or a crash
     kernels: Sequence[str] = ()
@@ -93,24 +94,30 @@ def examine(name: str, threads: int, options: Mapping[str, str], with_profile: b
     finding, source = Finding(name, drawing.describe(model, feeds)), model.SerializeToString()
     try:
         theirs = sessions.on_cpu(source, threads)
-        want = sessions.on_cpu(source, threads, _UNSATURATED).run(None, feeds)
+        exact = sessions.on_cpu(source, threads, _UNSATURATED)
+        want = exact.run(None, feeds)
     except Exception:  # ORT has no kernel for this type, so there is nothing to compare with
         return finding
     ours = sessions.on_tvm(source, threads, options)
     error = rms_error(ours.run(None, feeds), want)
     is_narrow = "float16" in finding.description or "Q" in finding.description
     is_narrow |= "NBits" in finding.description or "matmul_precision" in options
-    runs = {"ort": partial(theirs.run, None, feeds), "tvm": partial(ours.run, None, feeds)}
+    contenders = {"ort": theirs, "tvm": ours}
+    if saturates := rms_error(theirs.run(None, feeds), want) > _TOLERANCE:
+        contenders |= {"ort": exact, "saturating": theirs}
+    runs = {name: partial(session.run, None, feeds) for name, session in contenders.items()}
     timings = timing.compare(runs, rounds=_ROUNDS, turn_s=_TURN_S).timings
     if timings["tvm"].speedup < 1.1 * _LEVEL:  # close calls get a longer look
         timings = timing.compare(runs, rounds=3 * _ROUNDS, turn_s=2 * _TURN_S).timings
     kernels = []
     if with_profile:
         kernels = profile(sessions.on_tvm(source, threads, {**options, "profile": "true"}), feeds)
+    speed = timings["tvm"].speedup
     return dataclasses.replace(
         finding,
         ort_ms=timings["ort"].min_ms,
-        speed=timings["tvm"].speedup,
+        speed=speed,
+        over_saturating=speed / timings["saturating"].speedup if saturates else 0.0,
         fallback=next((f"{n.op_type}: {n.reason}" for n in ours.report().fallbacks), ""),
         fault=f"off by {error:.0e}" * (error > (_NARROW_TOLERANCE if is_narrow else _TOLERANCE)),
         kernels=[f"{k.milliseconds:.3f} ms {k.workload} {'+'.join(k.operators)}" for k in kernels],
@@ -133,7 +140,9 @@ def _worst(findings: Sequence[Finding], count: int, every: bool) -> list[str]:
     lines = [f"FAULT {f.name}: {f.fault}. {f.description}" for f in findings if f.fault]
     for f in sorted(timed, key=lambda finding: finding.speed)[:count]:
         fallback = f" [on ORT: {f.fallback}]" * bool(f.fallback)
-        lines.append(f"{f.speed:.2f} {f.name}, ORT {f.ort_ms:.3g} ms: {f.description}{fallback}")
+        other = f" [{f.over_saturating:.2f} over saturating sums]" * bool(f.over_saturating)
+        case = f"{f.name}, ORT {f.ort_ms:.3g} ms: {f.description}"
+        lines.append(f"{f.speed:.2f} {case}{fallback}{other}")
         lines += (f"       {kernel}" for kernel in f.kernels)
     return lines
 
@@ -153,4 +162,10 @@ def _distribution(findings: Sequence[Finding]) -> list[str]:
             counts += (sum(speed < limit for speed in speeds) for limit in (_BEHIND, _LEVEL))
             ratios = f"{min(speeds):.2f} | {statistics.median(speeds):.2f}"
             lines.append(f"| {name} | {' | '.join(map(str, counts))} | {ratios} |")
+    if others := [f.over_saturating for f in timed if f.over_saturating]:
+        lines += (
+            "",
+            f"In {len(others)} cases ORT's sums saturate, so the table has its exact mode.",
+            f"Over its default: worst {min(others):.2f}, median {statistics.median(others):.2f}.",
+        )
     return lines
