@@ -102,7 +102,8 @@ def current_page():
         "## Forms that fall back",
         _table(("Form", "The reason in the report"), *refusals),
         "## Operators that fall back",
-        f"Those of other domains, and these of ONNX's, up to opset {LISTED_OPSET}. "
+        "Those of other domains that are not listed above, and these of ONNX's, up to opset "
+        f"{LISTED_OPSET}. "
         "Where ORT expands one into simpler operators, those run on TVM.",
         _missing() + ".",
     ]

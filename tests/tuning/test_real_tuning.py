@@ -28,7 +28,7 @@ def model():
 
 
 def gemm_of(session):
-    (call,) = (call for call in session.report().calls if call.workload)
+    (call,) = (call for call in session.report().calls if call.strategy == "packed")
     return call
 
 

@@ -8,8 +8,13 @@ import pytest
 
 from tests.compiler.every_kernel import every_kernel
 from tests.support import check, parse, random
+from tvm_ep.compiler.cpu.target import resolve_target
 from tvm_ep.compiler.pipeline import PartitionSource, compile_program
+from tvm_ep.compiler.program.objects import building_library
 from tvm_ep.compiler.settings import Settings
+from tvm_ep.compiler.tir.code import CodeWriter
+
+PROBED = r"call .*\n.*sub +%rax,%rsp"
 
 
 def test_a_kernel_of_each_family_runs():
@@ -38,15 +43,35 @@ def test_a_profile_reads_the_clock_and_tasks_run_on_the_pool(executor):
     assert all(1000 < call.nanoseconds < 60e9 for call in session.report().calls)
 
 
-@pytest.mark.linux
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="objdump reads this machine's code")
-def test_x86_code_probes_large_frames_and_keeps_nothing_below_the_stack(tmp_path):
-    """Windows needs both, and Wine would not show a lack of either."""
-    image = compile_program([PartitionSource(every_kernel()[0])], Settings()).image
-    (tmp_path / "code").write_bytes(image[8 : 8 + int.from_bytes(image[:8], "little")])
+def disassembled(image, folder):
+    (folder / "code").write_bytes(image[8 : 8 + int.from_bytes(image[:8], "little")])
     command = ["objdump", "-D", "-bbinary", "-mi386:x86-64", "--no-show-raw-insn", "code"]
-    text = subprocess.check_output(command, cwd=tmp_path, text=True)
+    return subprocess.check_output(command, cwd=folder, text=True)
+
+
+# Windows needs what these two tests check, and Wine would not show a lack of it.
+needs_objdump = pytest.mark.skipif(platform.machine() != "x86_64", reason="objdump reads x86 code")
+
+
+@pytest.mark.linux
+@needs_objdump
+def test_x86_code_has_no_large_unprobed_frame_and_keeps_nothing_below_the_stack(tmp_path):
+    image = compile_program([PartitionSource(every_kernel()[0])], Settings()).image
+    text = disassembled(image, tmp_path)
     frames = [int(size, 16) for size in re.findall(r"sub +\$0x(\w+),%rsp", text)]
     assert frames and max(frames) < 4096
-    assert len(re.findall(r"call .*\n.*sub +%rax,%rsp", text)) == text.count("%rax,%rsp") > 0
+    assert len(re.findall(PROBED, text)) == text.count("%rax,%rsp")
     assert not re.search(r"-0x\w+\(%rsp", text)
+
+
+@pytest.mark.linux
+@needs_objdump
+def test_x86_code_probes_a_large_frame(tmp_path):
+    target = resolve_target("haswell")
+    with building_library(target) as objects:
+        code = CodeWriter(0, target)
+        code.call_symbol("callee", code.on_stack("int64", 4096).address)
+        objects.add_glue([code.finish("caller")])
+        objects.add_glue([CodeWriter(1, target).finish("callee")])
+        image, _ = objects.link(lambda done, total: None)
+    assert len(re.findall(PROBED, disassembled(image, tmp_path))) == 1

@@ -209,7 +209,7 @@ class Operation(Expr):
 
 
 @dataclass(eq=False, repr=False)
-class Call(Expr):
+class Invocation(Expr):
     """A function of the C library or, with a signature, one of LLVM's intrinsics.
 
     An intrinsic works on the narrow elements of 32-bit lanes. Its signature names the elements of
@@ -221,7 +221,7 @@ class Call(Expr):
     operands: tuple[Expr, ...]
 
     def rebuild(self, args: tuple[Any, ...]) -> Expr:
-        return node(Call, self.dtype, self.name, self.signature, args[2:])
+        return node(Invocation, self.dtype, self.name, self.signature, args[2:])
 
 
 class Pointer(Term):

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 
 from tvm_ep.compiler.ir.expr import (
     ROUNDER,
-    Call,
     Expr,
+    Invocation,
     apply,
     by_reciprocals,
     clamp,
@@ -189,7 +189,7 @@ def _wave(name: str, phase: float) -> Callable[[Expr], Expr]:
         rest = fma(turns - phase, -math.pi, wide).astype("float32")
         value = rest * _polynomial(rest * rest, _SIN)
         value = where((turns.astype("int32") & 1).equals(1), -value, value)
-        return guarded(abs(x) > 1e6, node(Call, x.dtype, name, "", (x,)), value)
+        return guarded(abs(x) > 1e6, node(Invocation, x.dtype, name, "", (x,)), value)
 
     return wave
 
@@ -218,4 +218,4 @@ def expand(name: str, args: Sequence[Expr]) -> Expr:
         return where(is_tiny, 0.0, exp_of_float64(where(is_tiny, 0.0, x)))
     if name == "sigmoid":
         return 1.0 / (apply("exp", -x) + 1.0)
-    return node(Call, x.dtype, name, "", tuple(args))
+    return node(Invocation, x.dtype, name, "", tuple(args))

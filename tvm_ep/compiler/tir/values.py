@@ -9,11 +9,11 @@ from typing import Any
 from tvm import ir, tirx
 
 from tvm_ep.compiler.ir.expr import (
-    Call,
     Computed,
     Constant,
     Expr,
     Guarded,
+    Invocation,
     IsNegative,
     Operation,
     Pointer,
@@ -181,7 +181,7 @@ class Values:
                 statement, total = self._statement, self.reduce(value)
                 self._statement = statement
                 return total
-            case Call(name=name, signature=signature):
+            case Invocation(name=name, signature=signature):
                 operands = [self.value(x, lanes) for x in value.operands]
                 if not signature:
                     return operations.library_call(name, operands)

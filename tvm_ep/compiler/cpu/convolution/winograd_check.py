@@ -51,7 +51,7 @@ def bounds_of(by_tap: Tensor, transforms: Sequence[Transform]) -> tuple[Tensor, 
 
 
 @dataclass(frozen=True)
-class Check:
+class TileCheck:
     """Writes the check of a block of tiles."""
 
     code: CodeWriter
@@ -67,14 +67,14 @@ class Check:
     @staticmethod
     def declare(
         code: CodeWriter, transforms: tuple[Transform, ...], tile: Tile, channels: Size, block: int
-    ) -> Check:
+    ) -> TileCheck:
         checks = block // tiles_of_a_check(transforms)
         pitch = round_up(channels, 2 * code.lanes) + code.lanes
         rows, table = code.scratch("float32", 2 * checks * pitch), code.scratch("int64", checks)
         point_at_rows(code, table, rows, pitch, checks)
         estimates = code.scratch("float32", 2 * checks * tile.width)
         windows = rows, rows + checks * pitch
-        return Check(code, transforms, tile, channels, pitch, *windows, table, estimates)
+        return TileCheck(code, transforms, tile, channels, pitch, *windows, table, estimates)
 
     def measure(self, pixels: Pointer, is_stored: Pointer, tiles: Size, ceiling: Expr) -> None:
         """`pixels` has the addresses of each tile's points, and `is_stored` its corners' flags."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.backend import Schedule
 from tvm_ep.compiler.cpu.convolution.toom_cook import Transform, along_axes, undo_scales
-from tvm_ep.compiler.cpu.convolution.winograd_check import Check, tiles_of_a_check
+from tvm_ep.compiler.cpu.convolution.winograd_check import TileCheck, tiles_of_a_check
 from tvm_ep.compiler.cpu.epilogue import finish
 from tvm_ep.compiler.cpu.formats.format import Plain
 from tvm_ep.compiler.cpu.matmul.blocking import Block, panel_columns, shared_blocks
@@ -177,7 +177,7 @@ class _BlockWriter:
         """For each panel and check, whether it has passed; and whether any has."""
         code, conv = self.code, self.conv
         channels, checks = conv.channel.extent, self.schedule.tile_block // self.together
-        check = Check.declare(
+        check = TileCheck.declare(
             code, self.schedule.transforms, self.plain, channels, self.schedule.tile_block
         )
         flags = code.scratch("int32", ceildiv(conv.filter.extent, self.tile.width) * checks)

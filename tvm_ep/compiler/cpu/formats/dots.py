@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from tvm_ep.compiler.cpu.formats.shapes import Add, Square, Vector
 from tvm_ep.compiler.cpu.target import Target
 from tvm_ep.compiler.ir.dtypes import DTYPES
-from tvm_ep.compiler.ir.expr import Call, Expr, Pointer, apply, const, fma, node
+from tvm_ep.compiler.ir.expr import Expr, Invocation, Pointer, apply, const, fma, node
 from tvm_ep.compiler.ir.sizes import Size
 
 if TYPE_CHECKING:
@@ -114,11 +114,11 @@ class Dot:
         elements = " ".join([self.left.removeprefix("u")] * 2)
         if self.result == "total":
             signature = f"{total.dtype} {total.dtype} {elements}"
-            return node(Call, total.dtype, name, signature, (total, *operands))
+            return node(Invocation, total.dtype, name, signature, (total, *operands))
         if self.result == "products":
-            total += node(Call, "int32", name, f"int32 {elements}", tuple(operands))
+            total += node(Invocation, "int32", name, f"int32 {elements}", tuple(operands))
         else:
-            pairs = node(Call, "int32", name, f"int16 {elements}", tuple(operands))
+            pairs = node(Invocation, "int32", name, f"int16 {elements}", tuple(operands))
             if self.keeps_int16:
                 total = apply("add_int16s", total, pairs)
             else:
@@ -208,7 +208,7 @@ def for_integers(target: Target, left: range, right: range, block: int = 0) -> D
 def _sum_of_int16(pairs: Expr, lanes: int) -> Expr:
     ones = const(0x00010001, "int32")
     name = _PMADDWD[_LANES.index(lanes)]
-    return node(Call, "int32", name, "int32 int16 int16", (pairs, ones))
+    return node(Invocation, "int32", name, "int32 int16 int16", (pairs, ones))
 
 
 def _elements(word: Expr, dtype: str) -> list[Expr]:

@@ -82,7 +82,7 @@ class _Activation:
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _ExpertProduct:
     """One of an expert's two products."""
 
     weights: Tensor | Quantised  # [expert, part, depth, column]
@@ -125,8 +125,8 @@ def mixture(
     expect_shape(first, (experts, activation.parts * inner, width), "fc1_experts_weights")
     expect_shape(second, (experts, width, inner), "fc2_experts_weights")
     layers = (
-        _Layer(move_axis(_by_part(first, activation.parts), -1, -2), first_bias),
-        _Layer(move_axis(_by_part(second, 1), -1, -2), second_bias),
+        _ExpertProduct(move_axis(_by_part(first, activation.parts), -1, -2), first_bias),
+        _ExpertProduct(move_axis(_by_part(second, 1), -1, -2), second_bias),
     )
     best, chosen = _choose(x, logits, experts, k)
     shares = _softmax_at(best, best if normalize_routing_weights else logits)
@@ -208,10 +208,10 @@ def quantised_mixture(
         )
 
     layers = (
-        _Layer(
+        _ExpertProduct(
             weights("fc1", first, first_scales, first_zeros, activation.parts, width), first_bias
         ),
-        _Layer(weights("fc2", second, second_scales, second_zeros, 1, inner), second_bias),
+        _ExpertProduct(weights("fc2", second, second_scales, second_zeros, 1, inner), second_bias),
     )
     best, chosen = _choose(x, logits, experts, k)
     if router_weights is None:
@@ -271,7 +271,7 @@ def _mixed(
     x: Tensor,
     chosen: Tensor,
     shares: Tensor,
-    layers: tuple[_Layer, _Layer],
+    layers: tuple[_ExpertProduct, _ExpertProduct],
     activation: _Activation,
 ) -> Tensor:
     (tokens, k), width = chosen.shape, x.shape[-1]
