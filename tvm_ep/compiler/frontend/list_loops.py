@@ -42,14 +42,28 @@ def _is_integer(name: str, value: int, *graphs: GraphProto) -> bool:
     return False
 
 
+def _with_the_list_last(loop: NodeProto) -> NodeProto:
+    """A copy that carries the counter and then the list. The exporter writes either order."""
+    result = copy.deepcopy(loop)
+    body = result.attribute[0].g
+    if _maker(body, body.output[1].name, "SequenceInsert"):
+        for values in (result.input, result.output, body.input, body.output):
+            values.insert(-1, values.pop())
+    return result
+
+
+def _has_two_carried_values(node: NodeProto) -> bool:
+    return node.op_type == "Loop" and (len(node.input), len(node.output)) == (4, 2)
+
+
 def respelt(loop: NodeProto, graph: GraphProto) -> NodeProto | None:
     """The loop with a gathered output, if its body counts up to a limit and appends to a list.
 
     That it starts at 0 and with an empty list is for the caller to see.
     """
-    if loop.op_type != "Loop" or len(loop.input) != 4 or loop.input[0] or len(loop.output) != 2:
+    if not _has_two_carried_values(loop) or loop.input[0]:
         return None
-    result = copy.deepcopy(loop)
+    result = _with_the_list_last(loop)
     body = result.attribute[0].g
     number, going, counter, items = (info.name for info in body.input)
     test = _maker(body, body.output[0].name, "Less")
@@ -81,9 +95,10 @@ def list_loops(graph: GraphProto) -> Iterator[ListLoop]:
         found = [index for index, node in enumerate(nodes) if name in operands(node)]
         return found + [-1 for info in graph.output if info.name == name]
 
-    for index, loop in enumerate(nodes):
-        if not (plain := respelt(loop, graph)):
+    for index, node in enumerate(nodes):
+        if not (plain := respelt(node, graph)):
             continue
+        loop = _with_the_list_last(node)
         start = _maker(graph, loop.input[_LIST], "SequenceEmpty")
         ends = readers(loop.output[1])
         if not start or readers(start.output[0]) != [index] or len(ends) != 1:

@@ -202,14 +202,18 @@ def test_a_slice_at_the_iterations_number_has_a_known_length():
     assert compiled_once(check(model, {"x": random(5, 4)}, {"x": random(1, 4)}))
 
 
-def appending(item, joining="axis=0", before=""):
+def appending(item, joining="axis=0", before="", list_first=False):
     """As PyTorch's newer exporter writes an EmbeddingBag."""
+
+    def pair(counter, items):
+        return f"{items}, {counter}" if list_first else f"{counter}, {items}"
+
     text = f"""g (float[n, 5] rows, int64[bags] offsets) => (y, z) {{
         limit = Size(offsets)  any = Less(zero, limit)  empty = SequenceEmpty()
         length = Shape<end=1>(rows)  edges = Concat<axis=0>(offsets, length)
-        last, full = Loop("", any, zero, empty)
-            <body = b (int64 turn, bool c, int64 i, seq(float[?, 5]) items)
-                                => (bool again, int64 next, seq(float[?, 5]) more) {{
+        {pair("last", "full")} = Loop("", any, {pair("zero", "empty")})
+            <body = b (int64 turn, bool c, {pair("int64 i", "seq(float[?, 5]) items")})
+                    => (bool again, {pair("int64 next", "seq(float[?, 5]) more")}) {{
             next = Add(i, one)  again = Less(next, limit)
             at = Reshape(i, flat)  after = Add(at, one)  beyond = Add(after, one)
             start = Slice(edges, at, after)  end = Slice(edges, after, beyond)
@@ -228,6 +232,10 @@ BAGS = [
 @pytest.mark.parametrize("joining", ["axis=0", "axis=-1", "axis=1, new_axis=1"])
 def test_a_loop_that_appends_to_a_list_runs_whole(joining):
     assert compiled_once(check(appending("ReduceSum(bag, first)", joining), *BAGS))
+
+
+def test_a_loop_may_carry_its_list_before_its_counter():
+    assert compiled_once(check(appending("ReduceSum(bag, first)", list_first=True), *BAGS))
 
 
 def test_a_branch_that_slices_does_not_keep_the_loop_around_it_with_ort():
