@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import onnx
 
 from tvm_ep.build import fused_groups, stages, states
-from tvm_ep.compiler.frontend.list_loops import list_loops
+from tvm_ep.compiler.frontend.list_loops import inseparable_nodes
 from tvm_ep.compiler.frontend.nesting import all_nodes, operands
 from tvm_ep.errors import OptionError
 from tvm_ep.options import Options, suggest
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 _NOT_WORTH_IT = "it only moves data or computes sizes, which is not worth a partition of its own"
 _LOSES = "a partition here would cost ORT's convolutions around it more than it saves"
 _TUNED_OUT = "the tuning log says that ORT runs its partition faster"
-_SHARES_A_LIST = "a node that makes or reads the same list stays with ORT"
+_SHARES_A_LIST = "the nodes that make and read its list cannot all be in one partition"
 _SMALL_IF = 24  # nodes
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "GRU", "LSTM", "RNN"})
 _UNUSED = "nothing reads its result"
@@ -105,16 +105,16 @@ def decide(
     maker = {name: index for index, node in enumerate(graph.node) for name in node.output}
     producers = [{maker[name] for name in names if name in maker} for names in reads]
 
-    trios = [(each.start, each.loop, each.end) for each in list_loops(graph)]
+    lists = inseparable_nodes(graph)
 
     for _ in range(_MOST_ATTEMPTS):
         if not greedy:
             reasons = fused_groups.leave_whole(graph, reasons)
-        for trio in trios:
-            if any(reasons[index] for index in trio):
-                for index in trio:
-                    reasons[index] = reasons[index] or _SHARES_A_LIST
         groups = stages.partitions(_vertices(graph, reads, verdicts, reasons, readers))
+        torn = {i for nodes in lists if not any(map(nodes.issubset, groups)) for i in nodes}
+        if not all(reasons[index] for index in torn):
+            reasons = [reason or _SHARES_A_LIST * (i in torn) for i, reason in enumerate(reasons)]
+            continue
         claims = _worthwhile(graph, reads, analysis, reasons, groups, bool(numbers), greedy)
         if greedy or not readers:
             return claims

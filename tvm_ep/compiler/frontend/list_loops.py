@@ -1,11 +1,13 @@
 """Loops that count from 0 and append to a list, which PyTorch's exporter writes for EmbeddingBag.
 
 Such a loop, with the SequenceEmpty before it and the ConcatFromSequence after it, is respelt as a
-Loop with a trip count and a gathered output. The three nodes run on TVM together or not at all.
+Loop with a trip count and a gathered output. Several loops may start from one SequenceEmpty. All
+these nodes run in one partition, or on ORT.
 """
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -87,13 +89,13 @@ def respelt(loop: NodeProto, graph: GraphProto) -> NodeProto | None:
     return result if all(changed.isdisjoint(operands(node)) for node in body.node) else None
 
 
-def list_loops(graph: GraphProto) -> Iterator[ListLoop]:
-    nodes = list(graph.node)
+def list_loops(graph: GraphProto) -> list[ListLoop]:
+    nodes, found = list(graph.node), []
 
     def readers(name: str) -> list[int]:
         """An output of the graph counts as -1."""
-        found = [index for index, node in enumerate(nodes) if name in operands(node)]
-        return found + [-1 for info in graph.output if info.name == name]
+        inside = [index for index, node in enumerate(nodes) if name in operands(node)]
+        return inside + [-1 for info in graph.output if info.name == name]
 
     for index, node in enumerate(nodes):
         if not (plain := respelt(node, graph)):
@@ -101,11 +103,23 @@ def list_loops(graph: GraphProto) -> Iterator[ListLoop]:
         loop = _with_the_list_last(node)
         start = _maker(graph, loop.input[_LIST], "SequenceEmpty")
         ends = readers(loop.output[1])
-        if not start or readers(start.output[0]) != [index] or len(ends) != 1:
+        if not start or len(ends) != 1:
             continue
         is_joined = ends[0] >= 0 and nodes[ends[0]].op_type == "ConcatFromSequence"
         if is_joined and _is_integer(loop.input[_COUNTER], 0, graph):
-            yield ListLoop(nodes.index(start), index, ends[0], plain)
+            found.append(ListLoop(nodes.index(start), index, ends[0], plain))
+    loops = {each.loop for each in found}
+    starts = {each.start for each in found}
+    shared_with_others = {i for i in starts if not loops.issuperset(readers(nodes[i].output[0]))}
+    return [each for each in found if each.start not in shared_with_others]
+
+
+def inseparable_nodes(graph: GraphProto) -> list[set[int]]:
+    """For each empty list, the indices of the nodes that make it, fill it and join its items."""
+    by_start: dict[int, set[int]] = defaultdict(set)
+    for each in list_loops(graph):
+        by_start[each.start] |= {each.start, each.loop, each.end}
+    return list(by_start.values())
 
 
 def with_plain_loops(graph: GraphProto) -> Sequence[NodeProto]:

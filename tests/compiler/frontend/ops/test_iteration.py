@@ -238,6 +238,36 @@ def test_a_loop_may_carry_its_list_before_its_counter():
     assert compiled_once(check(appending("ReduceSum(bag, first)", list_first=True), *BAGS))
 
 
+def two_bags(between):
+    """Two loops that start from one empty list, of which the second reads `later`."""
+
+    def bag(rows, result):
+        return f"""{result}_last, {result}_list = Loop("", any, zero, empty)
+            <body = b (int64 turn, bool c, int64 i, seq(float[1, 5]) items)
+                    => (bool again, int64 next, seq(float[1, 5]) more) {{
+            next = Add(i, one)  again = Less(next, limit)  at = Reshape(i, flat)
+            row = Gather({rows}, at)  item = Erf(row)  more = SequenceInsert(items, item) }}>
+        {result} = ConcatFromSequence<axis=0>({result}_list)"""
+
+    text = f"""g (float[n, 5] rows) => (z, w) {{
+        shape = Shape(rows)  limit = Gather(shape, zero)  any = Less(zero, limit)
+        empty = SequenceEmpty()  {bag("rows", "y")}  later = {between}(y)  {bag("later", "z")}
+        w = Tanh(rows) }}"""
+    return parse(text, zero=np.int64(0), one=ONE, flat=[-1])
+
+
+def test_loops_may_start_from_one_empty_list():
+    assert compiled_once(check(two_bags("Neg"), {"rows": random(4, 5)}, {"rows": random(1, 5)}))
+
+
+def test_loops_from_one_empty_list_stay_with_ort_if_a_node_between_them_does():
+    model, feeds = two_bags("Cos"), {"rows": random(4, 5)}
+    report = tvm_session(model, fallback=True, exclude_ops="Cos").report()
+    left = [node.op_type for node in report.fallbacks]
+    assert left.count("Loop") == left.count("ConcatFromSequence") == 2
+    check(model, feeds, on_cpu=set(left), exclude_ops="Cos")
+
+
 def test_a_branch_that_slices_does_not_keep_the_loop_around_it_with_ort():
     sides = """If(is_empty) <then_branch = p () => (float[1, 5] a) { a = ReduceMax(rows, first) },
         else_branch = q () => (float[?, 5] s) { own = Slice(rows, start, end)
