@@ -73,9 +73,13 @@ class Target:
         return "avx2" in self.features
 
     @property
+    def is_amd(self) -> bool:
+        return self.name.startswith("znver")
+
+    @property
     def has_slow_denormals(self) -> bool:
         """Intel's cores take a hundred times as long over them. AMD's and Arm's do not."""
-        return self.architecture == "x86_64" and not self.name.startswith("znver")
+        return self.architecture == "x86_64" and not self.is_amd
 
     @property
     def splits_vectors(self) -> bool:

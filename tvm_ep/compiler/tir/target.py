@@ -14,6 +14,9 @@ class VectorTarget(Protocol):
     def cache_line_bytes(self) -> int: ...
 
     @property
+    def is_amd(self) -> bool: ...
+
+    @property
     def has_slow_denormals(self) -> bool: ...
 
     @property

@@ -13,12 +13,12 @@ from tvm_ep.runtime.weights import unpacking
 
 @pytest.fixture
 def packed(monkeypatch, empty_cache_dir):
-    """The type of the header, and the recipe, of each matrix that is packed."""
+    """The type of the footer, and the recipe, of each matrix that is packed."""
     found, pack = [], LevelBlocks.pack_levels
 
     def spy(self, weights, width):
         panels = pack(self, weights, width)
-        found.append((self.header, panels.recipe))
+        found.append((self.footer, panels.recipe))
         return panels
 
     monkeypatch.setattr(LevelBlocks, "pack_levels", spy)
@@ -26,7 +26,7 @@ def packed(monkeypatch, empty_cache_dir):
 
 
 @pytest.mark.parametrize(
-    ("zeros", "level", "target", "header"),
+    ("zeros", "level", "target", "footer"),
     [
         ("none", 4, "", "float16"),
         ("codes", 4, AVX2, "float16"),
@@ -35,13 +35,13 @@ def packed(monkeypatch, empty_cache_dir):
         *([("none", 4, SSE2, "float32")] if SSE2 else []),
     ],
 )
-def test_exact_scales_shrink_and_can_be_recovered(zeros, level, target, header, packed):
+def test_exact_scales_shrink_and_can_be_recovered(zeros, level, target, footer, packed):
     model, expected = n_bits(96, 40, 4, 32, zeros, level, "float16")
     session = tvm_session(model, target=target)
     for a in (random(1, 96), random(20, 96)):
         assert_close(session.run(None, {"x0": a})[0], expected(a), tolerance=1e-5)
     ((found, recipe),) = packed
-    assert found == header
+    assert found == footer
     weights = {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
     for name in ("x1", "x2"):
         recovered = unpacking.recover(name, recipe, recipe.make(weights))
@@ -57,4 +57,4 @@ def test_one_inexact_scale_keeps_all_in_float32_even_after_an_exact_twin(last, p
     scales[-1, -1] = last
     stored.CopyFrom(numpy_helper.from_array(scales, "x2"))
     tvm_session(model)
-    assert [header for header, _ in packed] == ["float16", "float32"]
+    assert [footer for footer, _ in packed] == ["float16", "float32"]

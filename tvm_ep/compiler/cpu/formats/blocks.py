@@ -1,7 +1,7 @@
 """The formats whose depth comes in blocks, each of which is summed on its own and then scaled.
 
-In a panel a block starts with a header, which has a scale for each column. In a row of integers it
-ends with a trailer, which starts with the row's scale.
+In a panel a block has a scale for each column, in a header before its elements or in a footer after
+them. In a row of integers it ends with a trailer, which starts with the row's scale.
 """
 
 from __future__ import annotations
@@ -43,8 +43,11 @@ class BlockFormat(Format):
     def header_bytes(self, width: int) -> int:
         return 4 * width
 
+    def footer_bytes(self, width: int) -> int:
+        return 0
+
     def chunk_bytes(self, width: int) -> int:
-        return self.header_bytes(width) + super().chunk_bytes(width)
+        return self.header_bytes(width) + super().chunk_bytes(width) + self.footer_bytes(width)
 
     def chunks_within(self, lines: int) -> int:
         return 4 * lines // self.chunk_bytes(1)

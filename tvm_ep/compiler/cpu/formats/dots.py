@@ -80,10 +80,8 @@ class Dot:
 
     def cost_on(self, target: Target) -> float:
         """The time of one product in each lane, over that of a vector's multiply-add."""
-        is_amd = target.name.startswith("znver")
-        return (self.cost if is_amd else self.cost_on_intel or self.cost) / (
-            self.group * self.shape.words
-        )
+        cost = self.cost if target.is_amd else self.cost_on_intel or self.cost
+        return cost / (self.group * self.shape.words)
 
     def runs_on(self, target: Target) -> bool:
         if self.for_odd_row and not self.for_odd_row.runs_on(target):

@@ -1,6 +1,8 @@
 """Weights that the model holds as unsigned levels of 2, 4 or 8 bits, with a scale for each block.
 
-They stay that small in a panel. If the zero points differ, a line of them follows the scales.
+They stay that small in a panel. There a block's levels are followed by a line of zero points, if
+those differ, and a line of scales. That is the order in which a kernel reads them: with any jump
+back, AMD's prefetcher loses the stream, and one row takes up to twice as long.
 """
 
 from __future__ import annotations
@@ -48,7 +50,7 @@ _Rounding = tuple[Expr, Callable[[Expr], Expr]]
 @dataclass(frozen=True)
 class LevelBlocks(BlockFormat):
     zero: int | None  # the zero point, or None if each block has its own
-    header: str  # the type of the scales and of such zero points
+    footer: str  # the type of the scales and of such zero points
 
     @staticmethod
     def of(target: Target, weights: Quantised) -> LevelBlocks:
@@ -60,24 +62,30 @@ class LevelBlocks(BlockFormat):
         )  # the rest is padding
         zero = known_value(weights.zero)
         common = int(zero) if zero is not None and zero in stored.values else None
-        header = _header_type(target, weights, common)
+        footer = _footer_type(target, weights, common)
         if weights.rounds_rows:
             dot = dots.for_integers(target, range(-127, 128), stored.values, block)
-            return BytesByLevels(dot, stored.name, block, common, header)
+            return BytesByLevels(dot, stored.name, block, common, footer)
         dot = dots.multiply_add("float32")
         if weights.table:
-            return FloatsByTable(dot, stored.name, block, common, header, weights.table)
-        return FloatsByLevels(dot, stored.name, block, common, header)
+            return FloatsByTable(dot, stored.name, block, common, footer, weights.table)
+        return FloatsByLevels(dot, stored.name, block, common, footer)
 
     def _line_bytes(self, width: int) -> int:
-        """The bytes of one line of the header."""
-        return width * DTYPES[self.header].bits // 8
+        """The bytes of one line of the footer."""
+        return width * DTYPES[self.footer].bits // 8
 
     def header_bytes(self, width: int) -> int:
+        return 0
+
+    def footer_bytes(self, width: int) -> int:
         return self._line_bytes(width) * (2 if self.zero is None else 1)
 
+    def _end(self, at: Cursor) -> Pointer:
+        return Pointer(at.panel + self.chunk_bytes(at.width), self.footer)
+
     def scale(self, at: Cursor, column: Size) -> Expr:
-        return Pointer(at.panel, self.header)[column].astype("float32")
+        return self._end(at)[column - at.width].astype("float32")
 
     def operand_registers(self, vectors: int) -> int:
         """A word of several parts is kept, and so is the mask that takes them out."""
@@ -96,11 +104,11 @@ class LevelBlocks(BlockFormat):
             split = reshape(padded, (*batch, panels, width, count, lines))
             return move_axis(split, -3, -1)
 
-        def header(values: Tensor) -> Tensor:
+        def footer(values: Tensor) -> Tensor:
             by_column = move_axis(cast(values, "float32"), -2, -1)
-            stored = made_at_load("exact cast", by_column.shape, self.header, by_column)
+            stored = made_at_load("exact cast", by_column.shape, self.footer, by_column)
             line = by_panel(
-                reshape(made_at_load("broadcast", blocks, self.header, stored), (*blocks, 1))
+                reshape(made_at_load("broadcast", blocks, self.footer, stored), (*blocks, 1))
             )
             return made_at_load(
                 "bits", (*line.shape[:-2], self._line_bytes(width) // 4), "int32", line
@@ -112,19 +120,18 @@ class LevelBlocks(BlockFormat):
             words = made_at_load("bits", shape, "int32", packed)
         else:
             words = made_at_load("pack", shape, "int32", levels, argument=[weights.bits])
-        headers = (weights.scale, weights.zero) if self.zero is None else (weights.scale,)
+        footers = (weights.zero, weights.scale) if self.zero is None else (weights.scale,)
         shape = (*batch, panels, count, self.chunk_bytes(width) // 4)
         return in_row_major(
-            made_at_load("join", shape, "int32", *map(header, headers), by_panel(words))
+            made_at_load("join", shape, "int32", by_panel(words), *map(footer, footers))
         )
 
     def readable(self, rows: Tensor) -> Tensor:
         """The [..., depth] left operand, with as much padding as a tile will read."""
         return rows
 
-    def own_zero(self, body: Cursor, column: Size) -> Expr:
-        """The zero point of a column, which lies just before the block's body."""
-        return Pointer(body.panel, self.header)[column - body.width].astype("float32")
+    def own_zero(self, at: Cursor, column: Size) -> Expr:
+        return self._end(at)[column - 2 * at.width].astype("float32")
 
     def operand(self, at: Cursor, word: Expr, part: int, column: Size) -> Expr:
         if self.parts == 1:
@@ -133,7 +140,7 @@ class LevelBlocks(BlockFormat):
         return word >> part * bits & sum((1 << bits) - 1 << start for start in range(0, 32, field))
 
 
-def _header_type(target: Target, weights: Quantised, common_zero: int | None) -> str:
+def _footer_type(target: Target, weights: Quantised, common_zero: int | None) -> str:
     """float16 if that loses nothing. Scales in float32 are a fifth of a 4-bit model's bytes."""
     converts = target.architecture == "aarch64" or "f16c" in target.features
     is_zero_exact = common_zero is not None or is_exact_in_float16(weights.zero)
@@ -217,7 +224,7 @@ class BytesByLevels(LevelBlocks, RoundedBlocks):
     def real_total(self, at: Cursor, total: Expr, row: Size, column: Size) -> Expr:
         correction = self.trailer(row)[1]
         if self.zero is None:
-            return fma(self.own_zero(self.body(at), column), correction, total.astype("float32"))
+            return fma(self.own_zero(at, column), correction, total.astype("float32"))
         if self.zero and self.dot.keeps_int16:
             total += correction.reinterpret("int32")
         return total.astype("float32")

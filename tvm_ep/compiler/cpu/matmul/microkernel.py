@@ -27,6 +27,8 @@ _SUMS_IN_FLIGHT = 8  # that hide the latency of a multiply-add
 _MOST_UNROLLED = 4
 _STREAMING_ROWS = 2  # or fewer use up a panel faster than it arrives from memory
 _STREAMING_DISTANCE = 2048  # bytes ahead
+# To fetch blocks further ahead disturbs AMD's own prefetcher, and can halve the speed.
+_STREAMING_DISTANCE_OF_BLOCKS_ON_AMD = 512
 
 
 @dataclass(frozen=True)
@@ -283,7 +285,9 @@ class _Pass:
                             format.add_lines(at, chain, [first + i * runs + run])
                     else:
                         line = first + run * unrolled
-                        self._prefetch(ahead, line, at.panel + line * tile.line_bytes)
+                        self._prefetch(
+                            ahead, line, at.panel + line * tile.line_bytes, tile.line_bytes
+                        )
                         format.add_lines(at, chains[0], [line + i for i in range(unrolled)])
                 if unrolled > 1:
                     rest = section.lines - runs * unrolled
@@ -338,20 +342,26 @@ class _Pass:
 
             def prefetch(line: Size) -> None:
                 done = chunk * format.chunk_lines + line
-                self._prefetch(ahead, done, panel + header + line * tile.line_bytes)
+                self._prefetch(
+                    ahead, done, panel + header + line * tile.line_bytes, tile.line_bytes
+                )
 
             self._prefetch((), 0, panel, header)
-            format.scale_block(block, format.sum_block(block, prefetch), sums, update)
+            totals, footer = format.sum_block(block, prefetch), format.footer_bytes(tile.width)
+            self._prefetch((), 0, panel + tile.chunk_bytes - footer, footer)
+            format.scale_block(block, totals, sums, update)
         if in_registers:
             for place, total in zip(places, sums, strict=True):
                 code.store(place, total)
 
-    def _prefetch(self, ahead: Sequence[Span], lines_done: Size, line: Size, size: int = 0) -> None:
+    def _prefetch(self, ahead: Sequence[Span], lines_done: Size, line: Size, size: int) -> None:
         """Fetches a line's share of the spans or, for very few rows, what lies further on."""
         is_one_stream = self.tile.format.per_word > 1 or self.tile.has_short_panels
         if self.height <= _STREAMING_ROWS and is_one_stream:
-            for offset in range(0, size or self.tile.line_bytes, self.code.target.cache_line_bytes):
-                self.code.prefetch(line + offset + _STREAMING_DISTANCE)
+            is_near = self.code.target.is_amd and isinstance(self.tile.format, BlockFormat)
+            distance = _STREAMING_DISTANCE_OF_BLOCKS_ON_AMD if is_near else _STREAMING_DISTANCE
+            for offset in range(0, size, self.code.target.cache_line_bytes):
+                self.code.prefetch(line + offset + distance)
             return
         for start, pace in ahead:
             self.code.prefetch(start + lines_done * pace)
