@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tvm_ep.compiler.ir.dtypes import DTYPES
 from tvm_ep.compiler.ir.expr import Expr, Pointer, below, const, lift
-from tvm_ep.compiler.ir.sizes import Size
+from tvm_ep.compiler.ir.sizes import Size, minimum
 
 if TYPE_CHECKING:
     from tvm_ep.compiler.tir.code import CodeWriter
@@ -44,12 +44,19 @@ class Sort:
     ) -> None:
         """A key's place is the number of keys that come before it."""
         places = Pointer(spare.address, self.dtype)
-        for i in code.masked_vectors(count, code.lane(count, 2 * lanes)):
+        lane = code.lane(count, 2 * lanes)
+        for i in code.masked_vectors(count, lane):
             starts = keys[i], lift(i, self.dtype), const(0, self.dtype)
             own, number, place = code.variables(starts, i)
-            with code.loop(count) as j:
+            first, end = code.index(i - lane), code.index(minimum(i - lane + 2 * lanes, count))
+            # Only among a vector's own keys does it take the numbers to break a tie.
+            with code.loop(first) as j:
+                code.assign(place, place + (keys[j] >= own).astype(self.dtype))
+            with code.loop(end - first, first) as j:
                 is_earlier = keys[j].equals(own) & (lift(j, self.dtype) < number)
                 code.assign(place, place + ((keys[j] > own) | is_earlier).astype(self.dtype))
+            with code.loop(count - end, end) as j:
+                code.assign(place, place + (keys[j] > own).astype(self.dtype))
             code.store(places[i], place)
         with code.loop(count) as i:
             code.store(order[code.integer(places[i])], lift(i))

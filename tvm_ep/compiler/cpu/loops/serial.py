@@ -30,6 +30,8 @@ class SerialUpdate(Schedule[Update]):
         is_dense = last is not update.carried and stride(Read.of(update.store).offset, last) == 1
         with contextlib.ExitStack() as loops:
             index = {axis: loops.enter_context(code.loop(axis.extent)) for axis in update.axes[:-1]}
+            if is_dense:  # LLVM cannot tell that the stores leave the indices as they are.
+                code.hoist(lift(substitute(Read.of(update.store).offset, index)))
             for position in code.vectors(last.extent, code.lanes if is_dense else 1):
                 code.store(*substitute((update.store, update.value), index | {last: position}))
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -101,16 +102,20 @@ def _is_outer_product(product: Product) -> bool:
     return typical(_depth(product)) <= _THIN and typical(product.column.extent) >= _WIDE
 
 
-def _is_any_stored(product: Product, run: Block) -> Expr:
-    """Whether a block of rows is needed, where that depends on data."""
+@contextlib.contextmanager
+def _needed_rows(code: CodeWriter, product: Product, run: Block) -> Iterator[Block]:
+    """The block up to its last row that is stored, where that depends on data."""
     if not reads(product.is_stored):
-        return TRUE
+        yield run
+        return
 
-    def is_stored(i: Size) -> Expr:
+    def end(i: Size) -> Expr:
         at = {product.batch: run.batch, product.row: run.first + i}
-        return substitute(product.is_stored, at).astype("int32")
+        return where(substitute(product.is_stored, at), lift(i + 1), 0)
 
-    return reduce("max", [run.rows], is_stored) > 0
+    rows = code.integer(reduce("max", [run.rows], end))
+    with code.when(below(0, rows)):
+        yield dataclasses.replace(run, rows=rows)
 
 
 def pitch_of_plain_result(product: Product) -> Size | None:
@@ -171,7 +176,7 @@ class Gemm(ProductSchedule):
             code, tile, *extents, batches_share_rows=self.has_weights, split_runs=True
         )
         flushing = code.flushing_denormals(self.has_weights and tile.dtype != "int32")
-        with flushing, blocks as run, code.when(_is_any_stored(product, run)):
+        with flushing, blocks as whole, _needed_rows(code, product, whole) as run:
             with code.loop(run.rows) as i, code.loop(product.tap.extent) as tap:
                 at = {product.batch: run.batch, product.row: run.first + i, product.tap: tap}
                 code.store(pointers[tap * block + i], substitute(start, at))
