@@ -119,10 +119,25 @@ class Case:
         levels = onnxruntime.GraphOptimizationLevel
         return all(map(self._is_right_at, (levels.ORT_ENABLE_BASIC, levels.ORT_ENABLE_ALL)))
 
-    def _is_right_at(self, level):
+    def _on_ort(self, level):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.graph_optimization_level = 1, level
-        session = onnxruntime.InferenceSession(self.model.SerializeToString(), options)
+        return onnxruntime.InferenceSession(self.model.SerializeToString(), options)
+
+    def is_changed_before_we_see_it(self):
+        """ORT may move a rounding up past an output, which then gets rounded for every provider."""
+
+        def holds(level):
+            with contextlib.suppress(AssertionError):
+                self._check_runs(self._on_ort(level), {})
+                return True
+            return False
+
+        levels = onnxruntime.GraphOptimizationLevel
+        return holds(levels.ORT_DISABLE_ALL) and not holds(levels.ORT_ENABLE_BASIC)
+
+    def _is_right_at(self, level):
+        session = self._on_ort(level)
         return all(
             np.array_equal(bound, apart, equal_nan=True)
             for feeds in self.runs
@@ -153,6 +168,8 @@ def check_seed(seed):
         for left_out in sorted(case.check()):
             case.check(left_out)
     except Exception as error:
+        if isinstance(error, AssertionError) and case.is_changed_before_we_see_it():
+            return
         error.add_note(f"seed {seed}, without the pass {left_out}\n{case}")
         raise
 
