@@ -25,10 +25,10 @@ start = time.perf_counter()
 import numpy, onnxruntime
 side, model, feeds, library = sys.argv[1:]
 options = onnxruntime.SessionOptions()
-options.intra_op_num_threads = 2
+options.intra_op_num_threads, options.log_severity_level = 2, 3
 if side == "tvm":
     import tvm_ep
-    trust = {"trust_context": True}
+    trust = {"trust_context": True} if model.endswith("_ctx.onnx") else {}
     create = lambda: tvm_ep.InferenceSession(model, options, provider_options=trust)
 elif side == "plugin":  # as a program in another language would load it
     onnxruntime.register_execution_provider_library("tvm_ep", library)

@@ -10,7 +10,7 @@ import onnxruntime
 from tvm_ep.errors import OptionError, TvmEpError
 from tvm_ep.options import Options, suggest
 from tvm_ep.provider import absent, plugin, termination
-from tvm_ep.provider.lazy import LazyProvider
+from tvm_ep.provider.lazy import LazyProvider, importing_meanwhile
 from tvm_ep.runtime.host import c_library, interruptions
 from tvm_ep.runtime.host.lock import forks_held_off
 
@@ -129,9 +129,8 @@ def create(
     session.disable_fallback()  # or ORT answers an error with a quiet run on the CPU
     options = session.get_session_options() or onnxruntime.SessionOptions()
     listed = {name: dict(each) for name, each in providers.items()}
-    for name in listed.keys() & NAMES:
-        with forks_held_off():  # it may import
-            Options.parse(listed[name])  # before a large model is loaded
+    with forks_held_off():  # It may import. Bad options raise before a large model is loaded.
+        ours = [Options.parse(listed[name]) for name in listed.keys() & NAMES]
     if c_library.WHY_ABSENT:
         others = [pair for pair in listed.items() if pair[0] not in NAMES]
         if len(others) == len(listed):
@@ -148,7 +147,8 @@ def create(
 
     with plugin.linking(options.intra_op_num_threads) as link, termination.watch_load(options):
         try:
-            create_in_ort(list(listed.items()), None, *rest)
+            with importing_meanwhile(any(not each.trust_context for each in ours)):
+                create_in_ort(list(listed.items()), None, *rest)
         except Exception as error:
             interruptions.raise_held(error)
             if link.option_error:

@@ -4,7 +4,12 @@ The shim runs trusted context models by itself. Importing ONNX, and the rest of 
 and compiles, would take longer than loading one.
 """
 
+import contextlib
 import ctypes
+import importlib
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from tvm_ep.errors import TvmEpError
@@ -21,6 +26,27 @@ if TYPE_CHECKING:
     from tvm_ep.provider.partition import Partition
     from tvm_ep.provider.provider import Provider
     from tvm_ep.report import Report
+
+_PYTHON_HALF = "tvm_ep.provider.provider"
+
+
+@contextlib.contextmanager
+def importing_meanwhile(is_needed: bool) -> Iterator[None]:
+    """Imports the Python half on another thread while ORT reads the model."""
+    if not is_needed or _PYTHON_HALF in sys.modules:
+        yield
+        return
+
+    def load() -> None:
+        with forks_held_off():
+            importlib.import_module(_PYTHON_HALF)
+            from tvm_ep.runtime.storage.digest import toolchain
+
+            toolchain()  # The cache's keys need it, and it is worked out only once.
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(load)  # If it fails, so will the provider's own import, which says why.
+        yield
 
 
 class LazyProvider:

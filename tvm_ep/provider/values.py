@@ -1,6 +1,5 @@
 """ORT's tensors, types and attributes, as NumPy arrays and ONNX's messages."""
 
-import contextlib
 import ctypes
 import os
 import re
@@ -21,6 +20,7 @@ from tvm_ep.runtime.weights.external_data import find_in_file
 from tvm_ep.runtime.weights.weights import Weight
 
 _TENSOR = 1  # of ORT's ONNXType
+_USUAL_ATTRIBUTE = 64  # bytes, with which nearly all are read in one call
 
 
 class AttributeKind(IntEnum):
@@ -157,14 +157,14 @@ def read_attribute(name: str, handle: Handle) -> AttributeProto | None:
 
 
 def attribute_bytes(handle: Handle, kind: int) -> memoryview:
-    size = c_size_t()
-    with contextlib.suppress(api.OrtError):  # it fails for want of room, and gives the size
-        api.call("ReadOpAttr", handle, kind, None, 0, byref(size))
-    data = bytearray(size.value)
-    if data:
-        buffer = (ctypes.c_char * len(data)).from_buffer(data)
-        api.call("ReadOpAttr", handle, kind, buffer, len(data), byref(size))
-    return memoryview(data)
+    size, buffer = c_size_t(), ctypes.create_string_buffer(_USUAL_ATTRIBUTE)
+    try:
+        api.call("ReadOpAttr", handle, kind, buffer, len(buffer), byref(size))
+    except api.OrtError:  # It has failed for want of room, and given the size.
+        buffer = ctypes.create_string_buffer(size.value)
+        if size.value:
+            api.call("ReadOpAttr", handle, kind, buffer, len(buffer), byref(size))
+    return memoryview(buffer).cast("B")[: size.value]
 
 
 def tensor_attribute(handle: Handle) -> TensorProto:

@@ -5,7 +5,6 @@ Otherwise the original stays in the model's external data or, failing that, in m
 ever written to a disk.
 """
 
-import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -130,12 +129,12 @@ def _request(recipe: Recipe, weights: Mapping[str, Weight]) -> store.Request:
     return store.Request(key, shape, recipe.dtype, make, drop_pages)
 
 
-def _by_content(recipe: Recipe, weights: Mapping[str, Weight]) -> Recipe:
-    """The recipe with each weight's identity in place of its name."""
-    if recipe.step == "source":
-        return dataclasses.replace(recipe, argument=(weights[str(recipe.argument[0])].identity,))
-    operands = tuple(_by_content(operand, weights) for operand in recipe.operands)
-    return dataclasses.replace(recipe, operands=operands)
+def _by_content(recipe: Recipe, weights: Mapping[str, Weight]) -> tuple[object, ...]:
+    """The recipe's fields, with each weight's identity in place of its name."""
+    is_source = recipe.step == "source"
+    argument = weights[str(recipe.argument[0])].identity if is_source else recipe.argument
+    operands = [_by_content(operand, weights) for operand in recipe.operands]
+    return recipe.step, recipe.shape, recipe.dtype, operands, argument
 
 
 class _Originals(Mapping[str, Array]):
