@@ -4,7 +4,7 @@ A recipe is plain data, so code does not depend on the weights, and loading need
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,15 @@ class Recipe:
             made = _MAKE[self.step](self, *(operand.make(weights) for operand in self.operands))
             return np.asarray(made, self.dtype)
 
+    def fill(self, weights: Mapping[str, Array], place: Array) -> None:
+        """Writes the result into a dense array. Most weights then need no temporary copy."""
+        if self.step == "reshape":
+            self.operands[0].fill(weights, place.reshape(self.operands[0].shape))
+        elif self.step == "join":
+            _join_into(place, (operand.make(weights) for operand in self.operands))
+        else:
+            place[...] = self.make(weights)
+
 
 def _corner(shape: tuple[int, ...]) -> tuple[slice, ...]:
     return tuple(slice(size) for size in shape)
@@ -68,8 +77,8 @@ def _magnitude(recipe: Recipe, array: Array) -> Array:
     return np.array(max(-int(array.min(initial=0)), int(array.max(initial=0))))
 
 
-def _join(recipe: Recipe, *arrays: Array) -> Array:
-    joined, start = np.empty(recipe.shape, recipe.dtype), 0
+def _join_into(joined: Array, arrays: Iterable[Array]) -> Array:
+    start = 0
     for array in arrays:
         length = math.prod(array.shape[joined.ndim - 1 :])
         joined[..., start : start + length].reshape(array.shape)[...] = array  # It is a view.
@@ -106,7 +115,8 @@ _MAKE: dict[str, Callable[..., Array]] = {
     "take": lambda recipe, table, places: table[places],
     "repeat": lambda recipe, array: array.repeat(*recipe.argument)[_corner(recipe.shape)],
     "broadcast": lambda recipe, array: np.broadcast_to(array, recipe.shape),
-    "join": _join,  # along the last axis, into which an operand's further axes are flattened
+    # Along the last axis, into which an operand's further axes are flattened.
+    "join": lambda recipe, *arrays: _join_into(np.empty(recipe.shape, recipe.dtype), arrays),
     "bits": _bits,  # the same bytes, in another type and shape
     "pack": lambda recipe, levels: _bits(recipe, narrow.pack(levels, *recipe.argument)),
     "unpack": lambda recipe, packed: narrow.unpack(packed, *recipe.argument),

@@ -17,6 +17,8 @@ from tvm_ep.runtime.storage.digest import digest
 _HUGE_PAGE = 2 << 20
 _WORTH_A_THREAD = 2 << 20  # bytes to pack
 _MOST_THREADS = 4  # each holds a weight's temporary copies, and memory soon limits them
+# Weights beyond both are packed one at a time, or their copies would set the process's peak.
+_LARGE, _LARGE_SHARE = 24 << 20, 1 / 16
 
 _arrays: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
 
@@ -28,8 +30,8 @@ class Request:
     key: str
     shape: tuple[int, ...]
     dtype: str
-    make: Callable[[], Array]
-    when_copied: Callable[[], None] = lambda: None  # what `make` read is no longer needed
+    fill: Callable[[Array], None]
+    when_copied: Callable[[], None] = lambda: None  # what `fill` read is no longer needed
 
     @property
     def nbytes(self) -> int:
@@ -51,11 +53,11 @@ def fetch(requests: Iterable[Request]) -> list[Array]:
     slab = _Slab(size)
     places = [slab.take(request.shape, request.dtype) for request in largest_first]
     threads = min(c_library.usable_cores(b""), _MOST_THREADS, size // _WORTH_A_THREAD)
-    if threads > 1:
-        with ThreadPoolExecutor(threads) as pool:  # NumPy lets go of the GIL
-            made = list(pool.map(_fill, largest_first, places))
-    else:
-        made = list(map(_fill, largest_first, places))
+    most_together = max(size * _LARGE_SHARE, _LARGE) if threads > 1 else -1
+    alone = sum(request.nbytes > most_together for request in largest_first)
+    made = list(map(_fill, largest_first[:alone], places))
+    with ThreadPoolExecutor(max(threads, 1)) as pool:  # NumPy lets go of the GIL
+        made += pool.map(_fill, largest_first[alone:], places[alone:])
     arrays.update(zip((request.key for request in largest_first), made, strict=True))
     return [arrays[request.key] for request in requests]
 
@@ -66,7 +68,7 @@ def share(key: str, array: Array) -> Array:
 
 
 def _fill(request: Request, place: Array) -> Array:
-    place[...] = request.make()
+    request.fill(place)
     request.when_copied()
     # Different weights and recipes can still give equal arrays, as a tied weight's do.
     array = share(digest(repr((request.shape, request.dtype)), place), place)

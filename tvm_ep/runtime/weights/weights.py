@@ -123,10 +123,10 @@ def _request(recipe: Recipe, weights: Mapping[str, Weight]) -> store.Request:
             weights[name].drop_pages()
 
     key = digest(repr(_by_content(recipe, weights)))
-    make = functools.partial(recipe.make, _Originals(weights))
+    fill = functools.partial(recipe.fill, _Originals(weights))
     is_open = recipe.shape == ANY_LENGTH
     shape = weights[next(recipe.sources())].array.shape if is_open else recipe.shape
-    return store.Request(key, shape, recipe.dtype, make, drop_pages)
+    return store.Request(key, shape, recipe.dtype, fill, drop_pages)
 
 
 def _by_content(recipe: Recipe, weights: Mapping[str, Weight]) -> tuple[object, ...]:
