@@ -58,7 +58,7 @@ copy_tests() {
 }
 
 zig_cc() {
-    uv tool run --quiet --from ziglang python-zig cc -O2 -Wall -Werror "$@"
+    uv tool run --quiet --from ziglang python-zig cc -O2 -s -Wall -Werror "$@"
 }
 
 # check_c_example TARGET ORT_LIBRARY COMMAND...

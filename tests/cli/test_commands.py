@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -102,7 +103,17 @@ def test_bench_tells_the_noise_of_a_quantised_model_from_a_fault(
     finished = tvm_ep("bench", "deep.onnx", "--rounds", 1)
     assert f"The answers {verdict}" in finished.out
     assert "ORT differs from itself" in finished.out
-    assert "matmul_precision=high" in finished.out
+
+
+@pytest.mark.parametrize(
+    ("workload", "run_ms", "is_suggested"),
+    [("gemm float32", 10, True), ("gemm float32", 40, False), ("loops float32", 10, False)],
+)
+def test_bench_suggests_less_precision_if_products_take_most_of_the_whole_run(
+    capsys, workload, run_ms, is_suggested
+):
+    bench._suggest_precision([SimpleNamespace(workload=workload, milliseconds=9)], run_ms)
+    assert ("matmul_precision=high" in capsys.readouterr().out) == is_suggested
 
 
 def test_compile_writes_models_that_run(tvm_ep, model, dense, feeds):
