@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.compiler.channel_orders import channels
+from tests.compiler.fuzz.trial import AVX2
 from tests.numerics import DISTRIBUTIONS, check_terms, draw
 from tests.support import Weight, check, node_model, random, strategies, tvm_session
 
@@ -99,14 +100,18 @@ def test_ordinary_tiles_are_transformed_beside_a_hole():
     assert is_same[:, 16:].all()
 
 
-def test_the_answer_depends_on_neither_the_threads_nor_the_batch():
+@pytest.mark.parametrize("target", ["", AVX2])
+def test_threads_change_no_bit_and_the_batch_only_the_last_ones(target):
     x = draw("holes", 3, 32, 301)
     model, _ = node_model("Conv", x, Weight(random(64, 32, 3)), symbolic=True)
     with channels("last"):
-        one, three = (tvm_session(model, threads=threads) for threads in (1, 3))
+        one, three = (tvm_session(model, threads=threads, target=target) for threads in (1, 3))
     (whole,) = one.run(None, {"x0": x})
     np.testing.assert_array_equal(three.run(None, {"x0": x})[0], whole)
-    np.testing.assert_array_equal(one.run(None, {"x0": x[1:2]})[0], whole[1:2])
+    # The batch decides how many tiles a block has, and a short block sums in another order.
+    (alone,) = one.run(None, {"x0": x[1:2]})
+    np.testing.assert_array_equal(alone == 0, whole[1:2] == 0)
+    np.testing.assert_allclose(alone, whole[1:2], rtol=0, atol=1e-6 * abs(whole).max())
 
 
 def test_nan_and_infinity_stay_in_their_windows():
